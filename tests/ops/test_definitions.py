@@ -1,0 +1,199 @@
+"""Each operator's tuned kernel, plain definition and shape function must agree."""
+
+import pytest
+import torch
+from op_checks import accumulation_type, assert_identical, each_dtype, map_tensors, normal, to_device, uniform
+from roi_cases import BOXES, FEATURE_SHAPE, SCALE, all_boxes
+
+import torch_npu
+
+CHANNELS = 5
+BATCH_NORM_SHAPES = [(7, CHANNELS), (3, CHANNELS, 6, 7), (0, CHANNELS, 4)]
+
+
+def vectors(count):
+    return [uniform(CHANNELS, 0.5, 2) for _ in range(count)]
+
+
+def log_sigmoid_forward(dtype):
+    return [(normal(shape, dtype, std=6),) for shape in [(3, 37), (), (0, 2)]]
+
+
+def log_sigmoid_backward(dtype):
+    return [(normal(x.shape, dtype), x, x.new_empty(0)) for (x,) in log_sigmoid_forward(dtype)]
+
+
+def upsample(rank):
+    def samples(dtype):
+        shape = (3, 4, 19)[-rank:]
+        return [
+            (normal((2, 3, *shape), dtype), [6, 8, 38][-rank:], *[None] * rank),
+            (normal((2, 3, *shape), dtype), [7, 3, 45][-rank:], *[None] * rank),
+            (normal((2, 3, *shape), dtype), [5, 6, 32][-rank:], *[1.7] * rank),
+            (normal((1, 1, *[2] * rank), dtype), [3, 3, 41][-rank:], *[None] * rank),
+            (normal((0, 3, *shape), dtype), [4] * rank, *[None] * rank),
+        ]
+
+    return samples
+
+
+def upsample_backward(rank):
+    return lambda dtype: [
+        (normal((*x.shape[:2], *size), dtype), size, list(x.shape), *scales)
+        for x, size, *scales in upsample(rank)(dtype)
+    ]
+
+
+def batch_norm_stats(dtype):
+    return [(normal(shape, dtype, mean=1), 1e-3) for shape in BATCH_NORM_SHAPES]
+
+
+def batch_norm_elemt(dtype):
+    affine = [vectors(2), [None, None]]
+    return [(normal(shape, dtype), *pair, *vectors(2), 1e-3) for shape in BATCH_NORM_SHAPES for pair in affine]
+
+
+def gather(all_counts, first_range, second_range):
+    return lambda dtype: [
+        (
+            normal((2, CHANNELS), dtype),
+            uniform((3, CHANNELS), *first_range, table_dtype),
+            uniform((3, CHANNELS), *second_range, table_dtype),
+            *running,
+            0.3,
+            1e-3,
+            counts,
+        )
+        for table_dtype, running in [(torch.float32, vectors(2)), (dtype, [None, None])]
+        for counts in all_counts
+    ]
+
+
+def batch_norm_backward_reduce(dtype):
+    requests = [(True, True, True), (True, False, False), (False, True, False), (False, False, True)]
+    return [
+        (normal(shape, dtype), normal(shape, dtype), *(vector.to(vector_dtype) for vector in vectors(3)), *request)
+        for shape in BATCH_NORM_SHAPES
+        for vector_dtype in (torch.float32, dtype)
+        for request in requests
+    ]
+
+
+def batch_norm_backward_elemt(dtype):
+    return [
+        (normal(shape, dtype), normal(shape, dtype), *vectors(2), weight, *vectors(2), torch.tensor([7, 0, 4]))
+        for shape in BATCH_NORM_SHAPES
+        for weight in (*vectors(1), None)
+    ]
+
+
+def rms_norm(dtype):
+    return [
+        (normal((3, 4, 37), dtype), normal(37, dtype), 1e-6),
+        (normal((3, 4, 37), dtype), normal((4, 37)), 0.1),
+        (normal(37, dtype), normal(37, dtype), 1e-6),
+        (normal((0, 37), dtype), normal(37, dtype), 1e-6),
+    ]
+
+
+def rms_norm_backward(dtype):
+    return [
+        (normal(x.shape, dtype), x, gamma, torch_npu.npu_rms_norm(x, gamma, epsilon)[1])
+        for x, gamma, epsilon in rms_norm(dtype)
+    ]
+
+
+def roi_align(dtype):
+    settings = [(len(BOXES), samples, mode) for samples in (0, 2) for mode in range(4)] + [(0, 2, 0)]
+    return [(normal(FEATURE_SHAPE, dtype), all_boxes()[:boxes], SCALE, 3, 5, *rest) for boxes, *rest in settings]
+
+
+def roi_align_backward(dtype):
+    return [
+        (normal((len(rois), x.shape[1], height, width), dtype), rois, list(x.shape), width, height, scale, *rest)
+        for x, rois, scale, height, width, *rest in roi_align(dtype)
+    ]
+
+
+RANK_COUNTS = [torch.tensor([7, 3, 12]), torch.tensor([9.0, 0.0, 4.0])]
+SAMPLES = {
+    "_npu_aten::log_sigmoid_forward": log_sigmoid_forward,
+    "_npu_aten::log_sigmoid_backward": log_sigmoid_backward,
+    **{f"_npu_aten::_upsample_nearest_exact{rank}d": upsample(rank) for rank in (1, 2, 3)},
+    **{f"_npu_aten::_upsample_nearest_exact{rank}d_backward": upsample_backward(rank) for rank in (1, 2, 3)},
+    "_npu_aten::batch_norm_stats": batch_norm_stats,
+    "_npu_aten::batch_norm_elemt": batch_norm_elemt,
+    "_npu_aten::batch_norm_gather_stats": gather([1, 6], (-1, 1), (0.5, 2)),
+    "_npu_aten::batch_norm_gather_stats_with_counts": gather(RANK_COUNTS, (-1, 1), (0.5, 2)),
+    "_npu_aten::batch_norm_backward_reduce": batch_norm_backward_reduce,
+    "_npu_aten::batch_norm_backward_elemt": batch_norm_backward_elemt,
+    "npu::batch_norm_reduce": batch_norm_stats,
+    "npu::batch_norm_gather_stats_update": gather(RANK_COUNTS, (-3, 3), (10, 20)),
+    "npu::npu_rms_norm": rms_norm,
+    "npu::npu_rms_norm_backward": rms_norm_backward,
+    "npu::npu_roi_align": roi_align,
+    "npu::npu_roi_alignbk": roi_align_backward,
+}
+
+each_operator = pytest.mark.parametrize("name", SAMPLES)
+
+
+def find(name):
+    namespace, operator = name.split("::")
+    return getattr(getattr(torch.ops, namespace), operator).default
+
+
+def outcome(function, args, device="cpu"):
+    """The results of a call, then its tensor arguments afterwards, since some operators update them."""
+    args = to_device(map_tensors(torch.clone, args), device)
+    results = function(*args)
+    results = results if isinstance(results, tuple) else (results,)
+    return [*results, *(arg for arg in args if isinstance(arg, torch.Tensor))]
+
+
+def signatures(tensors):
+    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def paired(actual, expected):
+    assert signatures(actual) == signatures(expected)
+    return [pair for pair in zip(actual, expected, strict=True) if pair[0] is not None]
+
+
+def test_every_computing_operator_has_samples():
+    assert {operator["name"] for operator in torch_npu._C._operators() if operator["computes"]} == set(SAMPLES)
+
+
+@each_dtype()
+@each_operator
+def test_kernel_matches_the_plain_definition(name, dtype):
+    def plain(*args):
+        return find(name)._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+
+    for args in SAMPLES[name](dtype):
+        for ours, theirs in paired(outcome(find(name), args), outcome(plain, args)):
+            if not torch.equal(ours, theirs):
+                # Both sides were rounded, so they may land on neighbouring values; sums cancel at the largest's scale.
+                working_eps = torch.finfo(accumulation_type(ours.dtype)).eps
+                largest = theirs.abs().max().item()
+                torch.testing.assert_close(
+                    ours, theirs, rtol=torch.finfo(ours.dtype).eps, atol=32 * working_eps * largest
+                )
+
+
+@each_dtype()
+@each_operator
+def test_meta_gives_the_real_shapes_and_dtypes(name, dtype):
+    for args in SAMPLES[name](dtype):
+        for shaped, _ in paired(outcome(find(name), args, "meta"), outcome(find(name), args)):
+            assert shaped.is_meta
+
+
+@each_dtype()
+@each_operator
+def test_device_runs_the_kernel(name, dtype):
+    public = find(name.replace("_npu_aten::", "aten::"))
+    for args in SAMPLES[name](dtype):
+        for on_device, on_cpu in paired(outcome(public, args, "npu"), outcome(find(name), args)):
+            assert on_device.device.type == "npu"
+            assert_identical(on_device, on_cpu)

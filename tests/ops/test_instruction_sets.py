@@ -1,0 +1,47 @@
+"""A process loads one variant of the kernels, so the others are tested in subprocesses."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torch_npu
+
+CAPABILITIES = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
+ACTIVE = torch_npu._C._instruction_set()
+RUNNABLE = torch_npu._C._runnable_instruction_sets()
+OPERATOR_TESTS = [
+    str(Path(__file__).with_name(f"test_{family}.py"))
+    for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align")
+]
+PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
+# The variant is printed by the very process that ran the tests.
+RUN_TESTS = f"import sys, pytest; status = pytest.main(sys.argv[1:]); {PRINT_VARIANT}; sys.exit(status)"
+
+
+def selected_variant(capability, program, *args):
+    result = subprocess.run(
+        [sys.executable, "-c", program, *args],
+        env=os.environ | {"ATEN_CPU_CAPABILITY": capability},
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()[-1]
+
+
+def test_active_variant_and_baseline_are_runnable():
+    assert {ACTIVE, "baseline"} <= set(RUNNABLE) <= set(CAPABILITIES)
+
+
+def test_capability_tolerates_case_and_spaces():
+    assert selected_variant(" Default ", PRINT_VARIANT) == "baseline"
+
+
+@pytest.mark.parametrize("variant", [variant for variant in RUNNABLE if variant != ACTIVE])
+def test_operators_pass_in_variant(variant):
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    assert selected_variant(CAPABILITIES[variant], RUN_TESTS, *options, *OPERATOR_TESTS) == variant
