@@ -1,0 +1,1 @@
+"""Side-by-side timings of the npu kernels and their peers. Run `python -m benchmarks` from the repository root."""
