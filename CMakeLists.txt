@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.22)
+project(torch_npu LANGUAGES CXX)
+
+option(NPU_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(NPU_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SKIP_RPATH ON)  # torch is imported first, so its libraries are already loaded
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # The sloppiness lets ccache handle the precompiled header; the base directory lets checkouts share results.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros
+      CCACHE_BASEDIR=${CMAKE_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/Torch.cmake)
+
+include_directories(csrc)
+add_compile_options(-Wall -Wextra $<$<BOOL:${NPU_WERROR}>:-Werror>)
+if(NPU_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/csrc/kernels/cpu/")
+Python_add_library(_C MODULE WITH_SOABI ${sources})
+target_link_libraries(_C PRIVATE torch::torch)
+target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+include(cmake/Kernels.cmake)
+
+install(TARGETS _C DESTINATION torch_npu)
+file(CONFIGURE OUTPUT _build_info.py
+     CONTENT "VERSION = \"@SKBUILD_PROJECT_VERSION_FULL@\"\nTORCH_RELEASE = \"@TORCH_RELEASE@\"\n" @ONLY)
+install(FILES ${CMAKE_BINARY_DIR}/_build_info.py DESTINATION torch_npu)
+install(FILES src/_torch_npu_autoload.py DESTINATION .)

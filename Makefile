@@ -1,0 +1,74 @@
+# Every target sets up what it needs. PYTHON picks the interpreter that the environments are made from.
+PYTHON ?= python3
+SCRIPT ?= examples/train_detector.py
+VENV := .venv
+VISION := .venv-vision
+BIN := $(VENV)/bin
+
+PACKAGE := pyproject.toml CMakeLists.txt tools/wheel_requirements.py $(shell find cmake csrc src -not -path '*__pycache__*')
+CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+# $(call install,ENVIRONMENT,BUILD FOLDER,PIP OPTIONS) builds incrementally against that environment's torch.
+install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_BUILD_PARALLEL_LEVEL:-$$(nproc)} \
+	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+	--config-settings=build-dir=build/$(2) $(3) .
+
+.PHONY: build run test lint bench sanitize test-vision bench-vision docs clean
+
+build: $(VENV)/.built
+
+run: build
+	$(BIN)/python "$(SCRIPT)" $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py
+
+bench: build $(VENV)/.bench
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(ARGS)
+
+# Python is not instrumented, so the sanitizer's runtime is preloaded, with libstdc++ for it to intercept throws.
+sanitize: $(VENV)/.base
+	$(call install,$(VENV),sanitize,--config-settings=cmake.define.NPU_SANITIZE=ON --upgrade --target build/sanitized)
+	PYTHONPATH="$(CURDIR)/build/sanitized" ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest --capture=sys tests/sanitize/planted_overrun.py tests/ops tests/device $(ARGS)
+
+# torchvision does not import beside the pinned torch, so comparisons with it have an environment of their own.
+test-vision: $(VISION)/.built
+	$(VISION)/bin/python -m pytest $(ARGS)
+
+bench-vision: $(VISION)/.built
+	$(VISION)/bin/python -m benchmarks --vision $(ARGS)
+
+docs: build
+	$(BIN)/python tools/operator_table.py
+
+clean:
+	rm -rf build $(VENV)/.built $(VISION)/.built
+
+$(BIN)/python $(VISION)/bin/python:
+	$(PYTHON) -m venv $(@D:/bin=)
+
+$(VENV)/.base: requirements/base.txt requirements/build.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.base
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+$(VISION)/.base: requirements/vision.txt requirements/build.txt | $(VISION)/bin/python
+	$(VISION)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+$(VENV)/.built $(VISION)/.built: %/.built: %/.base $(PACKAGE)
+	@echo "Building torch_npu into $*; the first time takes a few minutes."
+	$(call install,$*,$(subst .,,$*))
+	touch $@
