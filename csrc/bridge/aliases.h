@@ -1,0 +1,49 @@
+// The engine tensors that stand for the npu tensors of one operator call.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+namespace torch_npu {
+
+// Aliases are fresh for every call: relabelling the caller's tensors would break under exceptions and threads.
+// Arguments that share a storage, or are one tensor, still do as aliases, so PyTorch's overlap checks hold.
+// Needs an EngineScope.
+class Aliases {
+ public:
+  explicit Aliases(c10::DeviceIndex index) : index_(index) {}
+
+  // Copy-on-write memory moves when first written, so ask for the written arguments first.
+  at::Tensor alias(const at::Tensor& npu, bool written);
+
+  // Carries new sizes, grown memory and writes to unpacked copies back to the npu tensors.
+  void write_back();
+
+  // An operator's result as an npu tensor, with no copy if nothing else holds its memory. Call after write_back.
+  at::Tensor adopt(const at::Tensor& result);
+
+  // Whether `tensor` is, or is a view of, one of the aliases.
+  bool stands_for_npu(const at::Tensor& tensor) const;
+
+ private:
+  struct StoragePair {
+    c10::Storage npu;
+    c10::Storage engine;
+    bool written;
+  };
+
+  struct TensorPair {
+    at::Tensor npu;
+    at::Tensor engine;
+    bool written;
+  };
+
+  const c10::Storage& engine_storage(const c10::Storage& npu, bool written);
+  void write_back(StoragePair& pair);
+
+  c10::DeviceIndex index_;
+  c10::SmallVector<StoragePair, 4> storages_;
+  c10::SmallVector<TensorPair, 4> tensors_;
+};
+
+}  // namespace torch_npu

@@ -1,0 +1,159 @@
+#include "bridge/bridge.h"
+
+#include <ATen/native/Resize.h>
+
+#include "bridge/aliases.h"
+#include "bridge/engine_memory.h"
+#include "bridge/observer.h"
+#include "formats/storage.h"
+#include "runtime/device.h"
+#include "runtime/generator.h"
+
+namespace torch_npu {
+namespace {
+
+using torch::jit::Stack;
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      visit(value.toTensor());
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) {
+      for_each_tensor(element, visit);
+    }
+  }
+}
+
+// Lists are rebuilt, since the caller may still hold them.
+template <class Map>
+void map_tensors(c10::IValue& value, const Map& map) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      value = map(value.toTensor());
+    }
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList mapped(value.toList().elementType());
+    for (const c10::IValue& element : value.toListRef()) {
+      mapped.push_back(element.isTensor() && element.toTensor().defined() ? map(element.toTensor()) : element);
+    }
+    value = std::move(mapped);
+  }
+}
+
+c10::DeviceIndex find_device(const Plan& plan, const c10::IValue* arguments) {
+  for (const Plan::Argument& argument : plan.arguments) {
+    const c10::IValue& value = arguments[argument.position];
+    if (value.isDevice() && value.toDevice().is_privateuseone()) {
+      return resolve_device(value.toDevice().index());
+    }
+    c10::DeviceIndex found = -1;
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      found = found < 0 && tensor.is_privateuseone() ? tensor.device().index() : found;
+    });
+    if (found >= 0) {
+      return found;
+    }
+  }
+  return resolve_device(-1);
+}
+
+// Done before aliasing, after which npu and CPU tensors look alike.
+void check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue* arguments, c10::Device device) {
+  for (const Plan::Argument& argument : plan.arguments) {
+    const auto name = [&] { return op.schema().arguments()[argument.position].name(); };
+    for_each_tensor(arguments[argument.position], [&](const at::Tensor& tensor) {
+      const bool host_scalar = tensor.is_cpu() && tensor.dim() == 0 && !argument.written;
+      TORCH_CHECK(tensor.device() == device || host_scalar || argument.any_device,
+                  "Expected all tensors to be on the same device, but found at least two devices, ", device, " and ",
+                  tensor.device(), "! Expected NPU tensor on ", device, " for argument '", name(), "' of ",
+                  op.operator_name());
+      // A tensor can outlive its memory: FSDP resizes storages to zero.
+      if (tensor.is_privateuseone() && plan.reads_memory && !tensor._is_zerotensor()) {
+        const size_t needed = extent_bytes(*tensor.unsafeGetTensorImpl());
+        TORCH_CHECK(needed <= tensor.storage().nbytes(), op.operator_name(), ": argument '", name(), "' of shape ",
+                    tensor.sizes(), " needs ", needed, " bytes, but its storage has ", tensor.storage().nbytes());
+      }
+    });
+  }
+}
+
+void alias_arguments(const Plan& plan, c10::IValue* arguments, c10::DeviceIndex index, Aliases& aliases) {
+  for (const Plan::Argument& argument : plan.arguments) {
+    c10::IValue& value = arguments[argument.position];
+    switch (argument.kind) {
+      case Plan::Kind::kTensors:
+        map_tensors(value, [&](const at::Tensor& tensor) {
+          return tensor.is_privateuseone() ? aliases.alias(tensor, argument.written) : tensor;
+        });
+        break;
+      case Plan::Kind::kGenerator: {
+        const at::Generator given = value.isNone() ? at::Generator() : value.toGenerator();
+        value = next_engine_generator(given.defined() ? given : default_generator(index));
+        break;
+      }
+      case Plan::Kind::kDevice:
+        if (value.isDevice() && value.toDevice().is_privateuseone()) {
+          value = engine().device(index);
+        }
+        break;
+    }
+  }
+}
+
+// Runs our functional operator in place of PyTorch's, and copies its results into any out= arguments.
+void call_replacement(const c10::OperatorHandle& op, const Plan& plan, const c10::OperatorHandle& ours, Stack& stack) {
+  const size_t out_count = plan.argument_count - ours.schema().arguments().size();
+  const Stack outs = torch::jit::pop(stack, out_count);
+  ours.redispatchBoxed(c10::DispatchKeySet(engine().dispatch_key()), &stack);
+  for (size_t i = 0; i < out_count; ++i) {
+    c10::IValue& slot = torch::jit::peek(stack, i, out_count);
+    const at::Tensor& out = outs[i].toTensor();
+    if (const at::Tensor& result = slot.toTensor(); result.defined()) {
+      TORCH_CHECK(out.scalar_type() == result.scalar_type(), op.operator_name(), ": expected an output of dtype ",
+                  result.scalar_type(), ", but got ", out.scalar_type());
+      at::native::resize_output(out, result.sizes());
+      out.copy_(result);
+    }
+    slot = out;
+  }
+}
+
+void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  c10::IValue* arguments = stack.data() + (stack.size() - plan.argument_count);
+  const c10::DeviceIndex index = find_device(plan, arguments);
+  check_tensors(op, plan, arguments, {kNpu, index});
+
+  const EngineScope scope(index);
+  Aliases aliases(index);
+  alias_arguments(plan, arguments, index, aliases);
+  try {
+    if (plan.replacement) {
+      call_replacement(op, plan, *plan.replacement, stack);
+    } else {
+      op.redispatchBoxed(c10::DispatchKeySet(engine().dispatch_key()), &stack);
+    }
+  } catch (...) {
+    aliases.write_back();  // as on the CPU, a failed operator may already have resized or written its outputs
+    throw;
+  }
+  aliases.write_back();
+
+  for (size_t i = 0; i < plan.result_count; ++i) {
+    // A result that is one of the arguments is on the host if that argument was, as in a copy to the CPU.
+    const bool is_argument = op.schema().returns()[i].alias_info() != nullptr;
+    map_tensors(torch::jit::peek(stack, i, plan.result_count), [&](const at::Tensor& result) {
+      return is_argument && !aliases.stands_for_npu(result) ? result : aliases.adopt(result);
+    });
+  }
+}
+
+}  // namespace
+
+void run_on_engine(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  observe(op, stack, [&] { cross(op, plan, stack); });
+}
+
+}  // namespace torch_npu

@@ -1,0 +1,15 @@
+// The one path that operators take:
+//   npu tensors -> observers -> dense aliases on the engine -> our kernel, else PyTorch's -> results adopted as npu
+#pragma once
+
+#include "bridge/plan.h"
+
+namespace torch_npu {
+
+// Replaces the arguments of `op` on `stack` by its results.
+void run_on_engine(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack);
+
+// Registers the bridge for every operator that the engine can run. Call once, after the library has loaded.
+void register_bridge();
+
+}  // namespace torch_npu

@@ -1,0 +1,86 @@
+#include "bridge/engine_memory.h"
+
+#include "formats/storage.h"
+
+namespace torch_npu {
+namespace {
+
+void release_owner(void* storage) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(storage)); }
+
+// `count` bytes of an engine storage from `first`, as a flat tensor.
+at::Tensor bytes_of(c10::Storage storage, size_t count, size_t first = 0) {
+  at::Tensor bytes = make_tensor(std::move(storage), engine().dispatch_key(), caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(count)});
+  bytes.unsafeGetTensorImpl()->set_storage_offset(static_cast<int64_t>(first));
+  return bytes;
+}
+
+// New memory of npu:`index` that starts with as much of the engine storage `source` as fits.
+c10::DataPtr copy_memory(const c10::Storage& source, c10::DeviceIndex index, size_t bytes) {
+  const c10::Storage copy = allocate_storage(index, bytes);
+  const size_t kept = std::min(bytes, source.nbytes());
+  bytes_of(alias_storage(copy), kept).copy_(bytes_of(source, kept));
+  return copy.set_data_ptr({});
+}
+
+}  // namespace
+
+c10::Storage alias_storage(const c10::Storage& npu) {
+  const c10::Device device = engine().device(npu.device().index());
+  c10::DataPtr data(npu.data_ptr().get(), c10::Storage(npu).unsafeReleaseStorageImpl(), &release_owner, device);
+  return {c10::Storage::use_byte_size_t(), npu.nbytes(), std::move(data), c10::GetAllocator(device.type()),
+          npu.resizable()};
+}
+
+bool is_alias_of(const c10::Storage& alias, const c10::Storage& npu) {
+  return alias.data_ptr().get_context() == npu.unsafeGetStorageImpl();
+}
+
+c10::Storage dense_storage(const c10::Storage& npu) {
+  c10::Storage alias = alias_storage(npu);
+  const Layout* layout = find_private_layout(*npu.unsafeGetStorageImpl());
+  if (layout == nullptr) {
+    return alias;
+  }
+  const size_t bytes = npu.nbytes();
+  c10::Storage dense(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), alias.allocator(), npu.resizable());
+  unpack(*layout, bytes_of(std::move(alias), bytes), bytes_of(dense, bytes));
+  bytes_of(dense, bytes - layout->dense_bytes(), layout->dense_bytes()).zero_();
+  return dense;
+}
+
+void store_dense(const c10::Storage& dense, const Layout& layout, const c10::Storage& npu) {
+  const at::Tensor from = bytes_of(dense, layout.dense_bytes());
+  const at::Tensor to = bytes_of(alias_storage(npu), layout.stored_bytes());
+  if (is_private(layout.format)) {
+    pack(layout, from, to);
+  } else {
+    to.copy_(from);
+  }
+}
+
+c10::DataPtr adopt_memory(const c10::Storage& source, c10::DeviceIndex index, bool may_take) {
+  if (may_take && engine().try_adopt(source.mutable_data_ptr(), index)) {
+    return source.set_data_ptr({});
+  }
+  return copy_memory(source, index, source.nbytes());
+}
+
+void resize_storage(const c10::Storage& npu, size_t bytes) {
+  TORCH_CHECK(npu.resizable(), "Trying to resize storage that is not resizable");
+  if (bytes != npu.nbytes()) {
+    const c10::DeviceIndex index = npu.device().index();
+    const EngineScope scope(index);
+    replace_memory(npu, copy_memory(dense_storage(npu), index, bytes), bytes);
+  }
+}
+
+void replace_memory(const c10::Storage& npu, c10::DataPtr data, size_t bytes) {
+  npu.set_data_ptr_noswap(std::move(data));
+  npu.set_nbytes(bytes);
+  if (Layout* layout = find_layout(*npu.unsafeGetStorageImpl())) {
+    layout->format = base_format(layout->format);
+  }
+}
+
+}  // namespace torch_npu

@@ -1,0 +1,48 @@
+// The hook through which checkers, stream tracking, graph capture and profilers see every operator.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <memory>
+#include <vector>
+
+namespace torch_npu {
+
+// Observers are process-wide, because backward runs on another thread, and may be called from several at once.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  // Sees the caller's own arguments. Throwing refuses the call before anything is written.
+  virtual void before(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) = 0;
+
+  // Not called if the operator throws.
+  virtual void after(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> results) = 0;
+};
+
+using Observers = std::vector<std::shared_ptr<Observer>>;
+
+void add_observer(std::shared_ptr<Observer> observer);
+void remove_observer(const Observer* observer);
+
+// Null, at the cost of one load, while there are none.
+std::shared_ptr<const Observers> current_observers();
+
+// Runs `call`, which replaces the operator's arguments on `stack` by its results, between the observers.
+template <class Call>
+void observe(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Call& call) {
+  const auto observers = current_observers();
+  if (observers == nullptr) {
+    call();
+    return;
+  }
+  for (const auto& observer : *observers) {
+    observer->before(op, torch::jit::last(stack, op.schema().arguments().size()));
+  }
+  call();
+  for (const auto& observer : *observers) {
+    observer->after(op, torch::jit::last(stack, op.schema().returns().size()));
+  }
+}
+
+}  // namespace torch_npu

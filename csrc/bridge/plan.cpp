@@ -1,0 +1,55 @@
+#include "bridge/plan.h"
+
+namespace torch_npu {
+namespace {
+
+bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind ||
+         std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) { return holds(inner, kind); });
+}
+
+// Batch norms update their running statistics without saying so in their schemas.
+bool is_written(const c10::Argument& argument) {
+  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) || argument.name() == "running_mean" ||
+         argument.name() == "running_var";
+}
+
+bool allows_any_device(const std::string& op, const c10::Argument& argument) {
+  const bool index_list = argument.type()->isSubtypeOf(*c10::ListType::ofOptionalTensors());
+  return op == "aten::copy_" || (index_list && argument.name() == "indices") || argument.name() == "input_lengths" ||
+         argument.name() == "target_lengths" || (op == "aten::bernoulli_" && argument.name() == "p");
+}
+
+}  // namespace
+
+std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& schema) {
+  if (!schema.name().starts_with("aten::")) {
+    return std::nullopt;
+  }
+  auto ours = c10::Dispatcher::singleton().findSchema({"_npu_" + schema.name(), ""});
+  const auto inputs = std::ranges::count_if(schema.arguments(), [](const auto& each) { return !each.is_out(); });
+  const auto same_name = [](const c10::Argument& a, const c10::Argument& b) { return a.name() == b.name(); };
+  const bool matches = ours && std::ranges::equal(c10::ArrayRef(schema.arguments()).slice(0, inputs),
+                                                  ours->schema().arguments(), same_name);
+  return matches ? ours : std::nullopt;
+}
+
+Plan::Plan(const c10::OperatorHandle& op)
+    : argument_count(op.schema().arguments().size()),
+      result_count(op.schema().returns().size()),
+      reads_memory(op.schema().name() != "aten::resize_"),
+      replacement(find_replacement(op.schema())) {
+  for (size_t i = 0; i < argument_count; ++i) {
+    const c10::Argument& argument = op.schema().arguments()[i];
+    if (holds(argument.type(), c10::TypeKind::TensorType)) {
+      arguments.push_back({i, Kind::kTensors, is_written(argument), allows_any_device(op.schema().name(), argument)});
+    } else if (holds(argument.type(), c10::TypeKind::GeneratorType)) {
+      arguments.push_back({i, Kind::kGenerator, false, false});
+    } else if (holds(argument.type(), c10::TypeKind::DeviceObjType)) {
+      arguments.push_back({i, Kind::kDevice, false, false});
+    }
+  }
+  std::ranges::stable_partition(arguments, &Argument::written);
+}
+
+}  // namespace torch_npu

@@ -1,0 +1,34 @@
+// What the bridge needs to know about an operator, worked out once from its schema.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <vector>
+
+namespace torch_npu {
+
+// The operator of ours that runs instead of PyTorch's on this device: `_npu_aten::name` replaces `aten::name` and
+// its out= overloads. It is the functional form, so it takes fewer arguments than those.
+std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& schema);
+
+struct Plan {
+  enum class Kind : uint8_t { kTensors, kGenerator, kDevice };
+
+  struct Argument {
+    size_t position;
+    Kind kind;
+    bool written;
+    bool any_device;  // may be on the host, or on another npu, whatever its shape
+  };
+
+  explicit Plan(const c10::OperatorHandle& op);
+
+  std::vector<Argument> arguments;  // only those that the bridge touches; written ones first
+  size_t argument_count;
+  size_t result_count;
+  bool reads_memory;  // false for resize_, the one way to use a tensor whose storage was freed
+  std::optional<c10::OperatorHandle> replacement;
+};
+
+}  // namespace torch_npu

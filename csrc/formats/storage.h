@@ -1,0 +1,44 @@
+// npu storages, which know their layout, and the tensors on them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "formats/layout.h"
+
+namespace torch_npu {
+
+struct NpuStorage final : c10::StorageImpl {
+  using StorageImpl::StorageImpl;
+  Layout layout;
+};
+
+// Null for a storage that PyTorch wrapped around foreign memory. Those are dense.
+inline Layout* find_layout(c10::StorageImpl& storage) {
+  return typeid(storage) == typeid(NpuStorage) ? &static_cast<NpuStorage&>(storage).layout : nullptr;
+}
+
+// Null unless the storage is in a private format.
+inline Layout* find_private_layout(c10::StorageImpl& storage) {
+  Layout* layout = find_layout(storage);
+  return layout != nullptr && is_private(layout->format) ? layout : nullptr;
+}
+
+// The layout of a storage that was allocated for `tensor`.
+Layout fresh_layout(const c10::TensorImpl& tensor);
+
+c10::Storage make_storage(c10::DataPtr data, size_t bytes);
+c10::Storage allocate_storage(c10::DeviceIndex index, size_t bytes);
+
+// A tensor of size [0] on `storage`, for the backend `key`. A zero tensor reads as zeros and has no memory.
+at::Tensor make_tensor(c10::Storage storage, c10::DispatchKey key, caffe2::TypeMeta dtype, bool zero_tensor = false);
+
+// Gives `to` the sizes, strides, offset and lazy conjugate and negative bits of `from`.
+void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to);
+
+// A tensor that reads `storage` as `like` reads its own.
+at::Tensor make_tensor_like(c10::Storage storage, c10::DispatchKey key, const c10::TensorImpl& like);
+
+// How many bytes of its storage a tensor needs.
+size_t extent_bytes(const c10::TensorImpl& tensor);
+
+}  // namespace torch_npu

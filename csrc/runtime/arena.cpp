@@ -1,0 +1,160 @@
+#include "runtime/arena.h"
+
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+
+#include <algorithm>
+#include <atomic>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace torch_npu {
+namespace {
+
+// Reused memory would hide overruns from AddressSanitizer, so sanitized builds leave a gap after each block and
+// poison every byte that was not asked for.
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kRedZone = Arena::kAlignment;
+void poison(void* address, size_t bytes) { ASAN_POISON_MEMORY_REGION(address, bytes); }
+void unpoison(void* address, size_t bytes) { ASAN_UNPOISON_MEMORY_REGION(address, bytes); }
+#else
+constexpr size_t kRedZone = 0;
+void poison(void* /*address*/, size_t /*bytes*/) {}
+void unpoison(void* /*address*/, size_t /*bytes*/) {}
+#endif
+
+// Pages mapped by all arenas. Linux would grant more than it has and kill the process when they are touched.
+std::atomic<size_t> process_pages{0};
+
+size_t host_pages() {
+  struct sysinfo info{};
+  sysinfo(&info);
+  return (info.totalram + info.totalswap) * info.mem_unit / Arena::kPage;
+}
+
+}  // namespace
+
+Arena::Arena(size_t bytes) {
+  for (size_t pages = round_up(bytes, kPage) / kPage; pages > 0; pages /= 2) {
+    // The spare page leaves room to align the range, which huge pages need.
+    const size_t space = (pages + 1) * kPage;
+    void* start = mmap(nullptr, space, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start != MAP_FAILED) {
+      size_ = pages * kPage;
+      base_ = static_cast<std::byte*>(start) + (kPage - reinterpret_cast<uintptr_t>(start) % kPage) % kPage;
+      madvise(base_, size_, MADV_HUGEPAGE);
+      mapped_.resize(pages);
+      free_by_offset_.emplace(0, size_);
+      free_by_size_.emplace(size_, 0);
+      return;
+    }
+  }
+}
+
+void* Arena::allocate(size_t bytes) {
+  const size_t size = round_up(bytes) + kRedZone;
+  const auto fit = free_by_size_.lower_bound({size, 0});
+  if (fit == free_by_size_.end()) {
+    return nullptr;
+  }
+  const auto [available, offset] = *fit;
+  const size_t pages_before = mapped_pages_;
+  if (!map_pages(offset, offset + size)) {
+    return nullptr;
+  }
+  const auto range = free_by_offset_.find(offset);
+  if (available == size) {
+    erase(range);
+  } else {
+    reshape(range, offset + size, available - size);
+  }
+  used_ += size;
+  peak_used_ = std::max(peak_used_, used_);
+  // Holes that fit nothing are given back once the cache outgrows the peak by a third. A few pages of slack keep
+  // small programs from mapping and unmapping in a loop.
+  if (mapped_pages_ > pages_before) {
+    trim(peak_used_ + peak_used_ / 3 + 4 * kPage);
+  }
+  unpoison(base_ + offset, bytes);
+  return base_ + offset;
+}
+
+void Arena::free(void* block, size_t bytes) {
+  const size_t offset = static_cast<std::byte*>(block) - base_;
+  const size_t size = round_up(bytes) + kRedZone;
+  poison(block, size);
+  used_ -= size;
+
+  const auto none = free_by_offset_.end();
+  const auto next = free_by_offset_.lower_bound(offset);
+  const auto previous = next == free_by_offset_.begin() ? none : std::prev(next);
+  const size_t following = next != none && next->first == offset + size ? next->second : 0;
+  if (previous != none && previous->first + previous->second == offset) {
+    if (following > 0) {
+      erase(next);
+    }
+    reshape(previous, previous->first, previous->second + size + following);
+  } else if (following > 0) {
+    reshape(next, offset, size + following);
+  } else {
+    free_by_offset_.emplace_hint(next, offset, size);
+    free_by_size_.emplace(size, offset);
+  }
+}
+
+void Arena::trim(size_t keep_bytes) {
+  for (auto range = free_by_offset_.rbegin(); range != free_by_offset_.rend() && mapped_bytes() > keep_bytes; ++range) {
+    const size_t first = round_up(range->first, kPage) / kPage;
+    for (size_t end = (range->first + range->second) / kPage; end > first && mapped_bytes() > keep_bytes; --end) {
+      if (const size_t page = end - 1; mapped_[page]) {
+        madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
+        mapped_[page] = false;
+        --mapped_pages_;
+        --process_pages;
+      }
+    }
+  }
+}
+
+bool Arena::map_pages(size_t begin, size_t end) {
+  const size_t first = begin / kPage;
+  const size_t last = round_up(end, kPage) / kPage;
+  const size_t missing = std::count(mapped_.begin() + first, mapped_.begin() + last, false);
+  if (missing == 0) {
+    return true;
+  }
+  if (process_pages + missing > host_pages() ||
+      mprotect(base_ + first * kPage, (last - first) * kPage, PROT_READ | PROT_WRITE) != 0) {
+    return false;
+  }
+  for (size_t page = first; page < last; ++page) {
+    if (!mapped_[page]) {
+      poison(base_ + page * kPage, kPage);
+      mapped_[page] = true;
+    }
+  }
+  mapped_pages_ += missing;
+  process_pages += missing;
+  return true;
+}
+
+// Reuses the tree nodes: splitting and merging are on the path of every small operator.
+void Arena::reshape(FreeRange range, size_t offset, size_t size) {
+  auto by_size = free_by_size_.extract({range->second, range->first});
+  by_size.value() = {size, offset};
+  free_by_size_.insert(std::move(by_size));
+  const auto successor = std::next(range);
+  auto by_offset = free_by_offset_.extract(range);
+  by_offset.key() = offset;
+  by_offset.mapped() = size;
+  free_by_offset_.insert(successor, std::move(by_offset));
+}
+
+void Arena::erase(FreeRange range) {
+  free_by_size_.erase({range->second, range->first});
+  free_by_offset_.erase(range);
+}
+
+}  // namespace torch_npu

@@ -1,0 +1,60 @@
+// A caching heap over one reserved range of host addresses.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <set>
+#include <vector>
+
+namespace torch_npu {
+
+// Blocks are found by best fit, split off the front of a free range and merged with their neighbours when freed.
+// The range is contiguous, so any two neighbours merge and no segment boundary strands memory. Memory is mapped a
+// huge page at a time and kept, which spares each large tensor its page faults. Not thread-safe.
+class Arena {
+ public:
+  static constexpr size_t kPage = size_t{2} << 20;
+  static constexpr size_t kAlignment = 512;  // the chip's allocator rounds to this too
+
+  static constexpr size_t round_up(size_t bytes, size_t multiple = kAlignment) {
+    return (bytes + multiple - 1) / multiple * multiple;
+  }
+
+  // Reserves up to `bytes` of address space, and less where the process is limited.
+  explicit Arena(size_t bytes);
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+
+  // Null if the address range or the host's memory is exhausted.
+  void* allocate(size_t bytes);
+  void free(void* block, size_t bytes);
+
+  // Unmaps free pages, highest first, until at most `keep_bytes` are mapped or none is left.
+  void trim(size_t keep_bytes);
+
+  size_t mapped_bytes() const { return mapped_pages_ * kPage; }
+
+  // Needs no lock.
+  bool contains(const void* address) const {
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(base_) < size_;
+  }
+
+ private:
+  using FreeRange = std::map<size_t, size_t>::iterator;
+
+  bool map_pages(size_t begin, size_t end);
+  void reshape(FreeRange range, size_t offset, size_t size);
+  void erase(FreeRange range);
+
+  std::byte* base_ = nullptr;
+  size_t size_ = 0;
+  std::map<size_t, size_t> free_by_offset_;           // offset -> size
+  std::set<std::pair<size_t, size_t>> free_by_size_;  // (size, offset)
+  std::vector<bool> mapped_;
+  size_t mapped_pages_ = 0;
+  size_t used_ = 0;
+  size_t peak_used_ = 0;
+};
+
+}  // namespace torch_npu

@@ -1,0 +1,82 @@
+#include "runtime/cpu_engine.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/PhiloxRNGEngine.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <limits>
+
+#include "runtime/caching_allocator.h"
+
+namespace torch_npu {
+namespace {
+
+thread_local c10::DeviceIndex workspace_device = -1;
+
+// PyTorch's CPU kernels allocate their own outputs. This stands in front of the stock allocator and sends those
+// made inside a WorkspaceScope to device memory. All others pass straight through, and take no lock of ours.
+class RoutingAllocator final : public c10::Allocator {
+ public:
+  RoutingAllocator() { stock = c10::GetCPUAllocator(); }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    return workspace_device < 0 ? stock->allocate(bytes) : caching_allocator().workspace(workspace_device, bytes);
+  }
+
+  // oneDNN keeps bare pointers, and may free one long after the scope has ended.
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* block) {
+      if (!caching_allocator().try_free(block)) {
+        stock->raw_deallocate(block);
+      }
+    };
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+ private:
+  static inline c10::Allocator* stock = nullptr;
+};
+
+class CpuEngine final : public Engine {
+ public:
+  CpuEngine() { c10::SetCPUAllocator(&routing_, std::numeric_limits<uint8_t>::max()); }
+
+  const char* name() const override { return "cpu"; }
+  c10::DispatchKey dispatch_key() const override { return c10::DispatchKey::CPU; }
+  c10::Device device(c10::DeviceIndex /*index*/) const override { return c10::kCPU; }
+  c10::DeviceAllocator& allocator() override { return caching_allocator(); }
+
+  c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept override {
+    return std::exchange(workspace_device, index);
+  }
+
+  bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) override {
+    return caching_allocator().try_adopt(data, index);
+  }
+
+  // Seeding a Mersenne twister keeps 32 bits, so two of some 65,000 operators would draw the same samples.
+  // Its whole state is filled from Philox instead.
+  at::Generator generator(uint64_t seed, uint64_t offset) const override {
+    at::Philox4_32 philox(seed, /*subsequence=*/offset);
+    auto generator = at::make_generator<at::CPUGeneratorImpl>(seed);
+    auto* impl = generator.get<at::CPUGeneratorImpl>();
+    at::mt19937 twister = impl->engine();
+    at::mt19937_data_pod data = twister.data();
+    for (uint32_t& word : data.state_) {
+      word = philox();
+    }
+    twister.set_data(data);
+    impl->set_engine(twister);
+    return generator;
+  }
+
+ private:
+  RoutingAllocator routing_;
+};
+
+}  // namespace
+
+Engine* make_cpu_engine() { return new CpuEngine(); }
+
+}  // namespace torch_npu

@@ -1,0 +1,50 @@
+// The engine seam: where npu memory lives and whose kernels run on it. Nothing above may ask which engine it is.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <c10/core/Allocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+namespace torch_npu {
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  virtual const char* name() const = 0;
+
+  // The dispatch key and the device of the aliases that stand for tensors on npu:`index`.
+  virtual c10::DispatchKey dispatch_key() const = 0;
+  virtual c10::Device device(c10::DeviceIndex index) const = 0;
+
+  // Serves npu storages, and keeps the statistics.
+  virtual c10::DeviceAllocator& allocator() = 0;
+
+  // Makes this thread's engine allocations workspace of npu:`index`, or ordinary ones again for -1.
+  // Returns the previous setting.
+  virtual c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept = 0;
+
+  // Turns the engine memory `data` into allocated memory of npu:`index` without a copy, if it is workspace there.
+  virtual bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) = 0;
+
+  // An engine generator whose samples are a function of `seed` and `offset` alone.
+  virtual at::Generator generator(uint64_t seed, uint64_t offset) const = 0;
+};
+
+// The engine named by TORCH_NPU_ENGINE, made at the first call that succeeds.
+Engine& engine();
+
+// While it lives, the engine's kernels allocate from the memory of npu:`index`.
+class WorkspaceScope {
+ public:
+  explicit WorkspaceScope(c10::DeviceIndex index) : previous_(engine_.exchange_workspace_device(index)) {}
+  WorkspaceScope(const WorkspaceScope&) = delete;
+  WorkspaceScope& operator=(const WorkspaceScope&) = delete;
+  ~WorkspaceScope() { engine_.exchange_workspace_device(previous_); }
+
+ private:
+  Engine& engine_ = engine();
+  c10::DeviceIndex previous_;
+};
+
+}  // namespace torch_npu
