@@ -1,0 +1,138 @@
+// Moving fp32, fp16 and bf16 elements in and out of float vectors. Stores round to nearest even.
+#pragma once
+
+#include "kernels/cpu/simd.h"
+
+namespace torch_npu::kernels {
+namespace {
+
+NPU_INLINE Bits extend(Shorts v) {
+#ifdef __AVX512F__
+  return bit_cast<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(v)));
+#elif defined(__AVX2__)
+  return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(v)));
+#else
+  return __builtin_convertvector(v, Bits);
+#endif
+}
+
+NPU_INLINE Vec widen(Vec v, const float* /*type*/) { return v; }
+NPU_INLINE Vec narrow(Vec v, const float* /*type*/) { return v; }
+
+NPU_INLINE Vec widen(Shorts v, const BFloat16* /*type*/) { return bit_cast<Vec>(extend(v) << 16); }
+
+NPU_INLINE Shorts narrow(Vec v, const BFloat16* /*type*/) {
+  const Bits bits = bit_cast<Bits>(v);
+  const Bits rounded = (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
+  // Rounding would carry a NaN into infinity or zero.
+  return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0U, Shorts);  // NOLINT(misc-redundant-expression)
+}
+
+NPU_INLINE Vec widen(Shorts v, const Half* /*type*/) {
+#ifdef __AVX512F__
+  return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(v));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(bit_cast<__m128i>(v));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(bit_cast<float16x4_t>(v));
+#else
+  const Bits bits = extend(v);
+  const Bits magnitude = bits & 0x7fffU;
+  const Bits normal = (magnitude << 13) + (magnitude >= 0x7c00U ? Bits{} + (224U << 23) : Bits{} + (112U << 23));
+  const Vec subnormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Vec) * 0x1p-24F;
+  return bit_cast<Vec>((magnitude < 0x400U ? bit_cast<Bits>(subnormal) : normal) | (bits & 0x8000U) << 16);
+#endif
+}
+
+NPU_INLINE Shorts narrow(Vec v, const Half* /*type*/) {
+#ifdef __AVX512F__
+  return bit_cast<Shorts>(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return bit_cast<Shorts>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  return bit_cast<Shorts>(vcvt_f16_f32(v));
+#else
+  const Bits magnitude = bit_cast<Bits>(abs(v));
+  const Bits normal = (magnitude - (112U << 23) + 0xfffU + (magnitude >> 13 & 1U)) >> 13;
+  // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+  const Bits subnormal = bit_cast<Bits>(abs(v) + 0.5F) - bit_cast<uint32_t>(0.5F);
+  const Bits special = magnitude > 0x7f800000U ? Bits{} + 0x7e00U : Bits{} + 0x7c00U;
+  const Bits result = abs(v) < 0x1p-14F ? subnormal : abs(v) < 65536.0F ? normal : special;
+  return __builtin_convertvector(result | (bit_cast<Bits>(v) >> 16 & 0x8000U), Shorts);
+#endif
+}
+
+template <class T>
+using Packed = decltype(narrow(Vec{}, static_cast<const T*>(nullptr)));
+
+template <class T>
+NPU_INLINE Vec load(const T* from) {
+  Packed<T> packed;
+  std::memcpy(&packed, from, sizeof(packed));
+  return widen(packed, from);
+}
+
+template <class T>
+NPU_INLINE void store(T* to, Vec v) {
+  const Packed<T> packed = narrow(v, to);
+  std::memcpy(to, &packed, sizeof(packed));
+}
+
+// AddressSanitizer does not see masked accesses.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#define NPU_MASKED_ACCESS
+#endif
+
+// Touches only the first `count` elements, at most kLanes. The other lanes are zero.
+template <class T>
+NPU_INLINE Vec load(const T* from, int64_t count) {
+#ifdef NPU_MASKED_ACCESS
+  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  if constexpr (sizeof(T) == 4) {
+    return _mm512_maskz_loadu_ps(mask, from);
+  } else {
+    return widen(bit_cast<Shorts>(_mm256_maskz_loadu_epi16(mask, from)), from);
+  }
+#else
+  if (count == kLanes) {
+    return load(from);
+  }
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+#endif
+}
+
+template <class T>
+NPU_INLINE void store(T* to, Vec v, int64_t count) {
+#ifdef NPU_MASKED_ACCESS
+  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(to, mask, v);
+  } else {
+    _mm256_mask_storeu_epi16(to, mask, bit_cast<__m256i>(narrow(v, to)));
+  }
+#else
+  if (count == kLanes) {
+    return store(to, v);
+  }
+  T padded[kLanes];
+  store(padded, v);
+  std::memcpy(to, padded, count * sizeof(T));
+#endif
+}
+
+NPU_INLINE Ints load_ints(const int32_t* from) {
+  Ints v;
+  std::memcpy(&v, from, sizeof(v));
+  return v;
+}
+
+// Clears the lanes from `count` on.
+NPU_INLINE Vec keep_first(Vec v, int64_t count) {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_ints(kNumbers) < static_cast<int32_t>(count) ? v : Vec{};
+}
+
+}  // namespace
+}  // namespace torch_npu::kernels

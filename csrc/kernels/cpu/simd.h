@@ -1,0 +1,147 @@
+// A vector of floats as wide as the instruction set being compiled, on the compilers' vector extensions.
+//
+// at::vec is not used because its baseline is scalar and its headers would multiply the build time by the number of
+// variants. Everything here has internal linkage, so the linker cannot mix variants.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "kernels/launch.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define NPU_INLINE [[gnu::always_inline]] inline
+
+namespace torch_npu::kernels {
+namespace {
+
+constexpr Isa kIsa = Isa::NPU_ISA;
+constexpr int64_t kLanes = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));  // half as many lanes
+
+enum class Half : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+template <class To, class From>
+NPU_INLINE To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class T>
+NPU_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+NPU_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+NPU_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+NPU_INLINE Vec splat(float value) { return value - Vec{}; }
+NPU_INLINE Vec abs(Vec v) { return bit_cast<Vec>(bit_cast<Bits>(v) & 0x7fffffffU); }
+
+// The lanes of a and b, numbered consecutively, that `Pick::lane` names for each lane of the result.
+template <class Pick, size_t... kLane>
+NPU_INLINE Vec shuffle(Vec a, Vec b, std::index_sequence<kLane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::lane(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(kLane)...});
+#endif
+}
+
+template <class Pick>
+NPU_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pick>(a, b, std::make_index_sequence<kLanes>());
+}
+
+// Interleaves the low (0) or high (1) halves of a and b.
+template <int kHalf>
+struct Zip {
+  static constexpr int lane(int i) { return i / 2 + kHalf * kLanes / 2 + i % 2 * kLanes; }
+};
+
+// The even (0) or odd (1) lanes of a, then of b.
+template <int kParity>
+struct Unzip {
+  static constexpr int lane(int i) { return 2 * i + kParity; }
+};
+
+template <int kDistance>
+struct Rotate {
+  static constexpr int lane(int i) { return (i + kDistance) % kLanes; }
+};
+
+template <int kDistance = kLanes / 2>
+NPU_INLINE float sum_lanes(Vec v) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    return sum_lanes<kDistance / 2>(v + shuffle<Rotate<kDistance>>(v, v));
+  }
+}
+
+// Transposes a square of kLanes vectors by log2(kLanes) perfect shuffles.
+NPU_INLINE void transpose(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int64_t step = 1; step < kLanes; step *= 2) {
+    Vec zipped[kLanes];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i) {
+      rows[i] = zipped[i];
+    }
+  }
+}
+
+// Lane i of the result is v[lanes[i]].
+NPU_INLINE Vec permute(Vec v, Ints lanes) {
+#ifdef __clang__
+  Vec result;
+  for (int64_t i = 0; i < kLanes; ++i) {
+    result[i] = v[lanes[i] & (kLanes - 1)];
+  }
+  return result;
+#else
+  return __builtin_shuffle(v, lanes);
+#endif
+}
+
+// Lane i of the result is base[offsets[i]].
+NPU_INLINE Vec gather(const float* base, const int32_t* offsets) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+    return Vec{base[offsets[kLane]]...};
+  }(std::make_index_sequence<kLanes>());
+}
+
+// The low (0) or high (1) half of the lanes.
+template <int kHalf>
+NPU_INLINE Doubles to_doubles(Vec v) {
+#ifdef __AVX512F__
+  return _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(v, kHalf));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(v, kHalf));
+#else
+  return Doubles{v[2 * kHalf], v[2 * kHalf + 1]};
+#endif
+}
+
+}  // namespace
+}  // namespace torch_npu::kernels

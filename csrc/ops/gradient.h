@@ -1,0 +1,33 @@
+// One boxed autograd kernel for all operators, so that no operator's file compiles PyTorch's autograd headers.
+#pragma once
+
+#include <torch/library.h>
+
+#include <vector>
+
+namespace torch_npu::ops {
+
+// What a gradient formula is given. Positions are those of the operator's schema.
+struct Backward {
+  std::vector<c10::IValue> arguments;
+  std::vector<at::Tensor> results;  // the saved ones; the others are undefined
+  std::vector<at::Tensor> grads;    // of the differentiable results, in order
+};
+
+struct Gradient {
+  std::vector<size_t> arguments;   // the differentiable ones
+  std::vector<size_t> results{0};  // likewise
+
+  // Returns a gradient for each of `arguments`. If null, the plain definition is run again and differentiated.
+  std::vector<at::Tensor> (*formula)(const Backward&) = nullptr;
+
+  // A formula treats these as constants, so higher derivatives go through the plain definition instead.
+  std::vector<size_t> saved_results{};
+
+  // Tensor arguments that the formula needs only the sizes of, and is given as a list of them.
+  std::vector<size_t> sizes_only{};
+};
+
+torch::CppFunction autograd_kernel(Gradient gradient);
+
+}  // namespace torch_npu::ops

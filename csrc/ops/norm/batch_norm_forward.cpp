@@ -1,0 +1,103 @@
+// One rank's part of SyncBatchNorm's forward pass: its statistics, and normalising by the merged ones.
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "ops/norm/channels.h"
+#include "ops/operator.h"
+
+namespace torch_npu::ops {
+namespace {
+
+std::tuple<Tensor, Tensor> two_statistics(const char* op, const Tensor& input) {
+  check_activations(op, input);
+  return {new_per_channel(input, compute_dtype(input)), new_per_channel(input, compute_dtype(input))};
+}
+
+// The mean, and invstd = (biased variance + eps)^-1/2. With no elements, the mean and variance are 0.
+namespace stats {
+
+std::tuple<Tensor, Tensor> outputs(const Tensor& input, double /*eps*/) {
+  return two_statistics("batch_norm_stats", input);
+}
+
+template <class Passes>
+std::tuple<Tensor, Tensor> compute(const Tensor& input, double eps) {
+  auto [mean, invstd] = outputs(input, eps);
+  if (input.numel() == 0) {
+    return {mean.zero_(), invstd.fill_(eps).rsqrt_()};
+  }
+  // Summing distances from each channel's first value keeps a large mean from swamping the variance.
+  const int64_t count = input.numel() / input.size(1);
+  const Tensor origin = per_channel(input.as_strided({input.size(1)}, {input.stride(1)})).nan_to_num(0, 0, 0);
+  const auto [sum, squares] = Passes::sums(input, {}, origin);
+  const Tensor offset = sum / count;
+  return {mean.copy_(origin + offset), invstd.copy_(((squares / count - offset.square()).clamp_min(0) + eps).rsqrt())};
+}
+
+const bool registered = Operator("_npu_aten::batch_norm_stats(Tensor input, float eps) -> (Tensor, Tensor)")
+                            .shapes<outputs>()
+                            .plain<compute<PlainPasses>>()
+                            .cpu<compute<TunedPasses>>()
+                            .done();
+
+}  // namespace stats
+
+// sum(x) and sum(x^2). eps is part of the schema, but plays no part in them.
+namespace reduce {
+
+std::tuple<Tensor, Tensor> outputs(const Tensor& input, double /*eps*/) {
+  return two_statistics("batch_norm_reduce", input);
+}
+
+template <class Passes>
+std::tuple<Tensor, Tensor> compute(const Tensor& input, double eps) {
+  auto [sum, squares] = outputs(input, eps);
+  const auto [first, second] = Passes::sums(input, {}, at::zeros_like(sum));
+  return {sum.copy_(first), squares.copy_(second)};
+}
+
+const bool registered = Operator("npu::batch_norm_reduce(Tensor input, float eps) -> (Tensor, Tensor)")
+                            .shapes<outputs>()
+                            .plain<compute<PlainPasses>>()
+                            .cpu<compute<TunedPasses>>()
+                            .done();
+
+}  // namespace reduce
+
+// (x - mean) * invstd * weight + bias. eps is already in invstd.
+namespace elemt {
+
+Tensor output(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& mean,
+              const Tensor& invstd, double /*eps*/) {
+  const char* op = "batch_norm_elemt";
+  check_activations(op, input);
+  check_per_channel(op, "weight", weight, input);
+  check_per_channel(op, "bias", bias, input);
+  check_per_channel(op, "mean", mean, input);
+  check_per_channel(op, "invstd", invstd, input);
+  return new_activations(input);
+}
+
+template <class Passes>
+Tensor compute(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& mean,
+               const Tensor& invstd, double eps) {
+  Tensor y = output(input, weight, bias, mean, invstd, eps);
+  const Tensor scale = per_channel(invstd) * per_channel_or(weight, 1, input);
+  const Tensor coefficients =
+      at::stack({per_channel(mean), scale, per_channel_or(bias, 0, input), at::zeros_like(scale)});
+  Passes::affine(input, {}, coefficients, y);
+  return y;
+}
+
+const bool registered = Operator(
+                            "_npu_aten::batch_norm_elemt(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, "
+                            "Tensor invstd, float eps) -> Tensor")
+                            .shapes<output>()
+                            .plain<compute<PlainPasses>>()
+                            .cpu<compute<TunedPasses>>()
+                            .done();
+
+}  // namespace elemt
+
+}  // namespace
+}  // namespace torch_npu::ops

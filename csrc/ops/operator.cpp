@@ -1,0 +1,52 @@
+#include "ops/operator.h"
+
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+
+#include <map>
+#include <set>
+
+namespace torch_npu::ops {
+namespace {
+
+// Never destroyed: a library takes its kernels with it.
+torch::Library& library_of(const std::string& name) {
+  static auto* const libraries = new std::map<std::string, torch::Library>();
+  const std::string space = name.substr(0, name.find("::"));
+  return libraries->try_emplace(space, torch::Library::FRAGMENT, space, std::nullopt, __FILE__, __LINE__).first->second;
+}
+
+std::set<std::string>& differentiable() {
+  static std::set<std::string> names;
+  return names;
+}
+
+void add_kernel(const std::string& name, c10::DispatchKey key, torch::CppFunction function) {
+  library_of(name).impl(name.c_str(), torch::dispatch(key, std::move(function)));
+}
+
+}  // namespace
+
+Operator::Operator(const std::string& schema) : name_(schema.substr(0, schema.find('('))) {
+  library_of(name_).def(torch::schema(schema.c_str()));
+}
+
+Operator& Operator::implement(c10::DispatchKey key, torch::CppFunction function) {
+  add_kernel(name_, key, std::move(function));
+  return *this;
+}
+
+bool Operator::done() {
+  implement(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+  return true;
+}
+
+bool Operator::done(Gradient gradient) { return register_gradient(name_, std::move(gradient)); }
+
+bool register_gradient(const std::string& name, Gradient gradient) {
+  add_kernel(name, c10::DispatchKey::Autograd, autograd_kernel(std::move(gradient)));
+  return differentiable().insert(name).second;
+}
+
+bool has_gradient(const std::string& name) { return differentiable().contains(name); }
+
+}  // namespace torch_npu::ops

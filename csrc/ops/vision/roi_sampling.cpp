@@ -1,0 +1,97 @@
+#include "ops/vision/roi_sampling.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace torch_npu::ops {
+namespace {
+
+// Samples advance steadily, so a pixel that the bin already has is one of its last two taps.
+void add_tap(AxisTaps& axis, int64_t pixel, double weight) {
+  if (weight == 0) {
+    return;
+  }
+  const auto taps = static_cast<int64_t>(axis.pixel.size());
+  for (int64_t tap = std::max(axis.first_tap.back(), taps - 2); tap < taps; ++tap) {
+    if (axis.pixel[tap] == pixel) {
+      axis.weight[tap] += weight;
+      return;
+    }
+  }
+  axis.pixel.push_back(pixel);
+  axis.weight.push_back(weight);
+}
+
+// Linear interpolation. Samples outside [-1, pixels] count as zero, and the others are clamped to the image.
+void add_sample(AxisTaps& axis, double position, double weight) {
+  if (position >= -1 && position <= static_cast<double>(axis.pixels) && axis.pixels > 0) {
+    const double clamped = std::clamp(position, 0.0, static_cast<double>(axis.pixels - 1));
+    const auto low = static_cast<int64_t>(clamped);
+    const double fraction = clamped - static_cast<double>(low);
+    add_tap(axis, low, weight * (1 - fraction));
+    add_tap(axis, low + 1, weight * fraction);
+  }
+}
+
+// The average of `samples` samples at the centres of equal parts of [start, start + size].
+void add_bin(AxisTaps& axis, double start, double size, double samples, bool adaptive) {
+  const double step = size / samples;
+  double first = 0;
+  double count = samples;
+  // An adaptive count grows with the box, without limit, but its samples are then over half a pixel apart.
+  // Only those near the image are visited.
+  if (adaptive && samples > 1) {
+    first = std::max(0.0, std::floor((-1 - start) / step) - 1);
+    count = std::clamp(samples - first, 0.0, 2.0 * static_cast<double>(axis.pixels) + 8);
+  }
+  for (int64_t i = 0; static_cast<double>(i) < count; ++i) {
+    add_sample(axis, start + (first + static_cast<double>(i) + 0.5) * size / samples, 1 / samples);
+  }
+  axis.first_tap.push_back(static_cast<int64_t>(axis.pixel.size()));
+}
+
+// False if the box has no finite size along this axis.
+template <class Real>
+bool add_box(AxisTaps& axis, double low, double high, const RoiOptions& options) {
+  const auto scale = static_cast<Real>(options.spatial_scale);
+  const Real shift = options.end_mode >= 2 ? 0.5 : 0;
+  const Real start = static_cast<Real>(low) * scale - shift;
+  const Real end = (static_cast<Real>(high) + static_cast<Real>(options.end_mode == 1)) * scale - shift;
+  const Real extent = end - start;
+  if (!std::isfinite(extent)) {
+    return false;
+  }
+  const double size = (options.end_mode == 2 ? extent : std::max<Real>(extent, 1)) / static_cast<Real>(axis.bins);
+  const bool adaptive = options.sample_num == 0;
+  const double samples = adaptive ? std::max(std::ceil(size), 0.0) : static_cast<double>(options.sample_num);
+  for (int64_t bin = 0; bin < axis.bins; ++bin) {
+    add_bin(axis, start + static_cast<double>(bin) * size, size, samples, adaptive);
+  }
+  return true;
+}
+
+}  // namespace
+
+RoiSampling::RoiSampling(const char* op, const Tensor& rois, c10::IntArrayRef feature_sizes, const RoiOptions& options,
+                         at::ScalarType precision)
+    : first_box(feature_sizes[0] + 1),
+      box(rois.size(0)),
+      y{feature_sizes[2], options.pooled_height},
+      x{feature_sizes[3], options.pooled_width} {
+  const auto add = precision == at::kDouble ? add_box<double> : add_box<float>;
+  const Tensor values = rois.detach().to(at::kCPU, at::kDouble).contiguous();
+  for (int64_t k = 0; k < rois.size(0); ++k) {
+    const c10::ArrayRef row(values.const_data_ptr<double>() + 5 * k, 5);
+    TORCH_CHECK(row[0] >= 0 && row[0] < static_cast<double>(feature_sizes[0]), op, ": expected the batch index of box ",
+                k, " to be from 0 to ", feature_sizes[0] - 1, ", but got ", row[0]);
+    TORCH_CHECK(add(x, row[1], row[3], options) && add(y, row[2], row[4], options), op, ": expected box ", k,
+                " to be finite when scaled by ", options.spatial_scale, ", but got ", row.slice(1));
+    image.push_back(static_cast<int64_t>(row[0]));
+    ++first_box[image.back() + 1];
+  }
+  std::partial_sum(first_box.begin(), first_box.end(), first_box.begin());
+  std::iota(box.begin(), box.end(), 0);
+  std::ranges::stable_sort(box, {}, [&](int64_t k) { return image[k]; });
+}
+
+}  // namespace torch_npu::ops
