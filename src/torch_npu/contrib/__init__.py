@@ -1,0 +1,1 @@
+"""Modules and functions built on Ascend's operators."""

@@ -1,0 +1,37 @@
+"""Lazy initialisation. PyTorch calls `_lazy_init` before the device is first used."""
+
+from collections.abc import Callable
+
+from torch_npu import _C
+
+_initialized = False
+
+
+def _is_in_bad_fork() -> bool:
+    return _C._is_in_bad_fork()
+
+
+def is_initialized() -> bool:
+    """Whether this process has used the device."""
+    return _initialized and not _is_in_bad_fork()
+
+
+def _lazy_init() -> None:
+    global _initialized
+    if _is_in_bad_fork():
+        raise RuntimeError(
+            "Cannot re-initialize NPU in forked subprocess. With multiprocessing, choose the 'spawn' start method."
+        )
+    if not _initialized:
+        _C._initialize()
+        _initialized = True
+
+
+def init() -> None:
+    """Reads the settings and starts the device, which otherwise happens at its first use."""
+    _lazy_init()
+
+
+def _lazy_call(callable: Callable[[], object], **kwargs: object) -> None:
+    """Nothing has to wait for initialisation here, so the call is made at once."""
+    callable()

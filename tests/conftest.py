@@ -1,0 +1,39 @@
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+
+# Before the device's first use, which fixes the count.
+os.environ["TORCH_NPU_DEVICE_COUNT"] = "2"
+
+import pytest
+import torch
+
+import torch_npu
+
+# torchvision does not import beside the pinned CPU build of torch. `make test-vision` runs this file.
+collect_ignore = [] if importlib.util.find_spec("torchvision") else ["ops/test_roi_align_torchvision.py"]
+
+
+@pytest.fixture(autouse=True)
+def _clean_state():
+    torch.manual_seed(0)
+    yield
+    torch_npu.npu.config.allow_internal_format = False
+    torch_npu.npu.set_device(0)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs a program in a fresh process with only the given settings, and returns what it printed."""
+
+    def run(program, **settings):
+        ours = ("TORCH_NPU_", "ASCEND_", "LOCAL_WORLD_SIZE")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)} | settings
+        command = [sys.executable, "-c", textwrap.dedent(program)]
+        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run
