@@ -35,7 +35,8 @@ bench: build $(VENV)/.bench
 
 # Python is not instrumented, so the sanitizer's runtime is preloaded, with libstdc++ for it to intercept throws.
 sanitize: $(VENV)/.base
-	$(call install,$(VENV),sanitize,--config-settings=cmake.define.NPU_SANITIZE=ON --upgrade --target build/sanitized)
+	$(call install,$(VENV),sanitize,--config-settings=cmake.define.NPU_SANITIZE=ON \
+		--config-settings=install.strip=false --upgrade --target build/sanitized)
 	PYTHONPATH="$(CURDIR)/build/sanitized" ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest --capture=sys tests/sanitize/planted_overrun.py tests/ops tests/device $(ARGS)

@@ -5,7 +5,7 @@
 
 namespace torch_npu {
 
-at::Tensor Aliases::alias(const at::Tensor& npu, bool written) {
+at::Tensor Aliases::alias(at::Tensor npu, bool written) {
   for (const TensorPair& pair : tensors_) {
     if (pair.npu.is_same(npu)) {
       return pair.engine;
@@ -16,7 +16,7 @@ at::Tensor Aliases::alias(const at::Tensor& npu, bool written) {
   if (source.is_wrapped_number()) {
     alias.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
-  tensors_.push_back({npu, alias, written});
+  tensors_.push_back({std::move(npu), alias, written});
   return alias;
 }
 
@@ -84,7 +84,7 @@ void Aliases::write_back(StoragePair& pair) {
   }
 }
 
-at::Tensor Aliases::adopt(const at::Tensor& result) {
+at::Tensor Aliases::adopt(at::Tensor result) {
   for (const TensorPair& pair : tensors_) {
     if (pair.engine.is_same(result)) {
       return pair.npu;
@@ -92,7 +92,7 @@ at::Tensor Aliases::adopt(const at::Tensor& result) {
   }
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested(),
                               "sparse, quantized, nested and mkldnn tensors are not implemented on npu");
-  const c10::TensorImpl& source = *result.unsafeGetTensorImpl();
+  c10::TensorImpl& source = *result.unsafeGetTensorImpl();
   const c10::Storage& memory = source.storage();
   for (const StoragePair& pair : storages_) {
     if (pair.engine.is_alias_of(memory)) {
@@ -102,7 +102,13 @@ at::Tensor Aliases::adopt(const at::Tensor& result) {
   const bool unshared = result.use_count() == 1 && memory.use_count() == 1;
   c10::Storage storage = make_storage(adopt_memory(memory, index_, unshared), memory.nbytes());
   static_cast<NpuStorage*>(storage.unsafeGetStorageImpl())->layout = fresh_layout(source);
-  return make_tensor_like(std::move(storage), c10::DispatchKey::PrivateUse1, source);
+  if (!unshared || source.is_python_dispatch() || source.pyobj_slot()->load_pyobj() != nullptr) {
+    return make_tensor_like(std::move(storage), c10::DispatchKey::PrivateUse1, source);
+  }
+  // Nobody else can see this tensor change its device, and a new one would be a tenth of a small operator's time.
+  source._change_backend_component_keys(storage.device());
+  source.set_storage_keep_dtype(std::move(storage));
+  return result;
 }
 
 bool Aliases::stands_for_npu(const at::Tensor& tensor) const {

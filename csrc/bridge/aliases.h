@@ -14,13 +14,13 @@ class Aliases {
   explicit Aliases(c10::DeviceIndex index) : index_(index) {}
 
   // Copy-on-write memory moves when first written, so ask for the written arguments first.
-  at::Tensor alias(const at::Tensor& npu, bool written);
+  at::Tensor alias(at::Tensor npu, bool written);
 
   // Carries new sizes, grown memory and writes to unpacked copies back to the npu tensors.
   void write_back();
 
   // An operator's result as an npu tensor, with no copy if nothing else holds its memory. Call after write_back.
-  at::Tensor adopt(const at::Tensor& result);
+  at::Tensor adopt(at::Tensor result);
 
   // Whether `tensor` is, or is a view of, one of the aliases.
   bool stands_for_npu(const at::Tensor& tensor) const;

@@ -32,7 +32,7 @@ template <class Map>
 void map_tensors(c10::IValue& value, const Map& map) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) {
-      value = map(value.toTensor());
+      value = map(std::move(value).toTensor());
     }
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
     c10::impl::GenericList mapped(value.toList().elementType());
@@ -85,8 +85,8 @@ void alias_arguments(const Plan& plan, c10::IValue* arguments, c10::DeviceIndex 
     c10::IValue& value = arguments[argument.position];
     switch (argument.kind) {
       case Plan::Kind::kTensors:
-        map_tensors(value, [&](const at::Tensor& tensor) {
-          return tensor.is_privateuseone() ? aliases.alias(tensor, argument.written) : tensor;
+        map_tensors(value, [&](at::Tensor tensor) {
+          return tensor.is_privateuseone() ? aliases.alias(std::move(tensor), argument.written) : std::move(tensor);
         });
         break;
       case Plan::Kind::kGenerator: {
@@ -144,8 +144,8 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   for (size_t i = 0; i < plan.result_count; ++i) {
     // A result that is one of the arguments is on the host if that argument was, as in a copy to the CPU.
     const bool is_argument = op.schema().returns()[i].alias_info() != nullptr;
-    map_tensors(torch::jit::peek(stack, i, plan.result_count), [&](const at::Tensor& result) {
-      return is_argument && !aliases.stands_for_npu(result) ? result : aliases.adopt(result);
+    map_tensors(torch::jit::peek(stack, i, plan.result_count), [&](at::Tensor result) {
+      return is_argument && !aliases.stands_for_npu(result) ? std::move(result) : aliases.adopt(std::move(result));
     });
   }
 }

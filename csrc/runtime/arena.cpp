@@ -54,6 +54,12 @@ Arena::Arena(size_t bytes) {
 }
 
 void* Arena::allocate(size_t bytes) {
+  if (bytes <= kAlignment && !spares_.empty()) {
+    void* block = spares_.back();
+    spares_.pop_back();
+    unpoison(block, bytes);
+    return block;
+  }
   const size_t size = round_up(bytes) + kRedZone;
   const auto fit = free_by_size_.lower_bound({size, 0});
   if (fit == free_by_size_.end()) {
@@ -82,6 +88,15 @@ void* Arena::allocate(size_t bytes) {
 }
 
 void Arena::free(void* block, size_t bytes) {
+  if (bytes <= kAlignment && spares_.size() < kMaxSpares) {
+    poison(block, kAlignment);
+    spares_.push_back(block);
+  } else {
+    merge(block, bytes);
+  }
+}
+
+void Arena::merge(void* block, size_t bytes) {
   const size_t offset = static_cast<std::byte*>(block) - base_;
   const size_t size = round_up(bytes) + kRedZone;
   poison(block, size);
@@ -105,6 +120,9 @@ void Arena::free(void* block, size_t bytes) {
 }
 
 void Arena::trim(size_t keep_bytes) {
+  for (; !spares_.empty(); spares_.pop_back()) {
+    merge(spares_.back(), kAlignment);
+  }
   for (auto range = free_by_offset_.rbegin(); range != free_by_offset_.rend() && mapped_bytes() > keep_bytes; ++range) {
     const size_t first = round_up(range->first, kPage) / kPage;
     for (size_t end = (range->first + range->second) / kPage; end > first && mapped_bytes() > keep_bytes; --end) {

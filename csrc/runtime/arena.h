@@ -43,6 +43,9 @@ class Arena {
  private:
   using FreeRange = std::map<size_t, size_t>::iterator;
 
+  static constexpr size_t kMaxSpares = 16;
+
+  void merge(void* block, size_t bytes);
   bool map_pages(size_t begin, size_t end);
   void reshape(FreeRange range, size_t offset, size_t size);
   void erase(FreeRange range);
@@ -51,6 +54,7 @@ class Arena {
   size_t size_ = 0;
   std::map<size_t, size_t> free_by_offset_;           // offset -> size
   std::set<std::pair<size_t, size_t>> free_by_size_;  // (size, offset)
+  std::vector<void*> spares_;  // freed blocks of the smallest size, which scalars reuse without a search
   std::vector<bool> mapped_;
   size_t mapped_pages_ = 0;
   size_t used_ = 0;

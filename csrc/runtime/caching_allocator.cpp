@@ -83,9 +83,9 @@ class DeviceMemory {
 
   DeviceStats& stats() { return stats_; }
 
-  std::array<StatArray*, 7> tracked_stats() {
-    return {&stats_.allocation,      &stats_.active,  &stats_.allocated_bytes, &stats_.active_bytes,
-            &stats_.requested_bytes, &stats_.segment, &stats_.reserved_bytes};
+  std::array<StatArray*, 5> tracked_stats() {
+    return {&stats_.allocation, &stats_.allocated_bytes, &stats_.requested_bytes, &stats_.segment,
+            &stats_.reserved_bytes};
   }
 
   size_t capacity() const { return capacity_; }
@@ -105,9 +105,7 @@ class DeviceMemory {
     const bool small = bytes <= kSmallBytes;
     const auto rounded = static_cast<int64_t>(Arena::round_up(bytes));
     update(stats_.allocation, small, sign);
-    update(stats_.active, small, sign);
     update(stats_.allocated_bytes, small, sign * rounded);
-    update(stats_.active_bytes, small, sign * rounded);
     update(stats_.requested_bytes, small, sign * static_cast<int64_t>(bytes));
   }
 
@@ -200,7 +198,11 @@ class HostBackedAllocator final : public CachingAllocator {
 
   DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     const std::scoped_lock lock(mutex_);
-    return memory(resolve_device(index)).stats();
+    DeviceStats stats = memory(resolve_device(index)).stats();
+    // A freed block is never kept waiting for a stream, so the active blocks are the allocated ones.
+    stats.active = stats.allocation;
+    stats.active_bytes = stats.allocated_bytes;
+    return stats;
   }
 
   void resetAccumulatedStats(c10::DeviceIndex index) override {

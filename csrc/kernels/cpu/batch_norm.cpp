@@ -35,11 +35,12 @@ struct LaneSums {
   Doubles first[2];
   Doubles second[2];
 
-  NPU_INLINE void add(Vec u, Vec d) {
-    first[0] += to_doubles<0>(u);
-    first[1] += to_doubles<1>(u);
-    second[0] += to_doubles<0>(u) * to_doubles<0>(d);
-    second[1] += to_doubles<1>(u) * to_doubles<1>(d);
+  template <int kHalf, bool kWithDy>
+  NPU_INLINE void add(Vec x, Vec shift, Vec dy) {
+    const Doubles d = to_doubles<kHalf>(x) - to_doubles<kHalf>(shift);
+    const Doubles u = kWithDy ? to_doubles<kHalf>(dy) : d;
+    first[kHalf] += u;
+    second[kHalf] += u * d;
   }
 
   void add_lane_to(int64_t lane, double& first_total, double& second_total) const {
@@ -50,11 +51,13 @@ struct LaneSums {
 
 template <class T, bool kWithDy>
 NPU_INLINE void accumulate(LaneSums& sums, const ChannelSums& task, int64_t at, Vec shift, int64_t count) {
-  Vec d = load(static_cast<const T*>(task.x) + at, count) - shift;
+  const Vec x = load(static_cast<const T*>(task.x) + at, count);
+  const Vec dy = kWithDy ? load(static_cast<const T*>(task.dy) + at, count) : Vec{};
   if (count < kLanes) {
-    d = keep_first(d, count);
+    shift = keep_first(shift, count);
   }
-  sums.add(kWithDy ? load(static_cast<const T*>(task.dy) + at, count) : d, d);
+  sums.add<0, kWithDy>(x, shift, dy);
+  sums.add<1, kWithDy>(x, shift, dy);
 }
 
 template <class T, bool kWithDy>
@@ -120,7 +123,7 @@ template <class T, class... Dy>
 void affine(const ChannelAffine& task, const Dy*... dy) {
   const ChannelShape shape = task.shape;
   const T* x = static_cast<const T*>(task.x);
-  T* y = static_cast<T*>(task.y);
+  const Output<T> y(task.y, shape.batch * shape.channels * shape.plane);
   const auto formula = [](Vec shift, Vec x_scale, Vec offset, [[maybe_unused]] Vec dy_scale, Vec v, auto... grad) {
     return (((v - shift) * x_scale + offset) + ... + (grad * dy_scale));
   };
@@ -132,7 +135,7 @@ void affine(const ChannelAffine& task, const Dy*... dy) {
                          splat(c[3 * shape.channels])};
         const int64_t at = p * shape.plane;
         map(
-            shape.plane, y + at, [&](auto... v) { return formula(k[0], k[1], k[2], k[3], v...); }, x + at,
+            shape.plane, y + at, [=](auto... v) { return formula(k[0], k[1], k[2], k[3], v...); }, x + at,
             (dy + at)...);
       }
     });

@@ -78,7 +78,31 @@ NPU_INLINE void store(T* to, Vec v) {
   std::memcpy(to, &packed, sizeof(packed));
 }
 
-// AddressSanitizer does not see masked accesses.
+// A store that bypasses the cache, and so does not first read the line that it overwrites. `to` is aligned to the
+// size of the store, and finish_streaming() must come before another thread reads it.
+template <class T>
+NPU_INLINE void stream(T* to, Vec v) {
+#if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  const Packed<T> packed = narrow(v, to);
+  if constexpr (sizeof(packed) == 16) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), bit_cast<__m128i>(packed));
+  } else if constexpr (sizeof(packed) == 32) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), bit_cast<__m256i>(packed));
+  } else {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), bit_cast<__m512i>(packed));
+  }
+#else
+  store(to, v);
+#endif
+}
+
+NPU_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
+// AddressSanitizer sees neither streaming stores nor masked accesses, so its builds use ordinary ones.
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
 #define NPU_MASKED_ACCESS
 #endif
@@ -120,6 +144,12 @@ NPU_INLINE void store(T* to, Vec v, int64_t count) {
   store(padded, v);
   std::memcpy(to, padded, count * sizeof(T));
 #endif
+}
+
+// Asks for the line a page further on, which need not exist.
+NPU_INLINE void prefetch_ahead(const void* address) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));  // NOLINT(performance-no-int-to-ptr)
 }
 
 NPU_INLINE Ints load_ints(const int32_t* from) {

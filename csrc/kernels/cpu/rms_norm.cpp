@@ -25,8 +25,15 @@ void run<kIsa>(const RmsNorm& task) {
         const double squares = sum(n, [](Vec v) { return v * v; }, x);
         const float rstd = 1 / __builtin_sqrtf(static_cast<float>(squares / n) + task.epsilon);
         task.rstd[row] = rstd;
-        const auto normalize = [rstd](Vec v, Vec gamma) { return v * rstd * gamma; };
-        map(n, static_cast<T*>(task.y) + row * n, normalize, x, static_cast<const G*>(task.gamma));
+        const G* gamma = static_cast<const G*>(task.gamma);
+        const T* next = row + 1 < end ? x + n : x;
+        fill(n, Output<T>(task.y, task.shape.rows * n) + row * n, [=](int64_t i, int64_t count) {
+          // Converting halves leaves the memory bus idle for long enough to fetch the next row. Floats do not.
+          if constexpr (sizeof(T) == 2) {
+            __builtin_prefetch(next + i, 0, 2);
+          }
+          return load(x + i, count) * rstd * load(gamma + i, count);
+        });
       }
     });
   });
@@ -43,19 +50,18 @@ void run<kIsa>(const RmsNormBackward& task) {
     parallel_for(blocks.count, blocks.first_row(1) * n, [&](int64_t begin, int64_t end) {
       for (int64_t block = begin; block < end; ++block) {
         auto* dgamma = static_cast<float*>(partials.row(block));
-        map(n, dgamma, [] { return Vec{}; });
+        std::memset(dgamma, 0, n * sizeof(float));
         for (int64_t row = blocks.first_row(block), last = blocks.first_row(block + 1); row < last; ++row) {
           const T* dy = static_cast<const T*>(task.dy) + row * n;
           const T* x = static_cast<const T*>(task.x) + row * n;
-          T* dx = static_cast<T*>(task.dx) + row * n;
           const float rstd = task.rstd[row];
           const auto mean =
               static_cast<float>(sum(n, [](Vec a, Vec b, Vec c) { return a * b * c; }, dy, gamma, x) * rstd / n);
-          for_each_vector(n, [=](int64_t i, int64_t count) {
+          fill(n, Output<T>(task.dx, task.shape.rows * n) + row * n, [=](int64_t i, int64_t count) {
             const Vec grad = load(dy + i, count);
             const Vec h = load(x + i, count) * rstd;
-            store(dx + i, (grad * load(gamma + i, count) - h * mean) * rstd, count);
             store(dgamma + i, load(dgamma + i, count) + grad * h, count);
+            return (grad * load(gamma + i, count) - h * mean) * rstd;
           });
         }
       }
@@ -63,10 +69,10 @@ void run<kIsa>(const RmsNormBackward& task) {
   });
   parallel_for(n, blocks.count, [&](int64_t begin, int64_t end) {
     float* total = task.dgamma + begin;
-    map(end - begin, total, [] { return Vec{}; });
+    std::memset(total, 0, (end - begin) * sizeof(float));
     for (int64_t block = 0; block < blocks.count; ++block) {
       const float* partial = static_cast<const float*>(partials.row(block)) + begin;
-      map(end - begin, total, [](Vec a, Vec b) { return a + b; }, total, partial);
+      map(end - begin, Output<float>(total, end - begin), [](Vec a, Vec b) { return a + b; }, total, partial);
     }
   });
 }

@@ -111,16 +111,16 @@ NPU_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Lane i of the result is v[lanes[i]].
-NPU_INLINE Vec permute(Vec v, Ints lanes) {
+// Lane i of the result is lane `lanes[i]` of a and b, numbered consecutively and modulo their count.
+NPU_INLINE Vec permute(Vec a, Vec b, Ints lanes) {
 #ifdef __clang__
   Vec result;
   for (int64_t i = 0; i < kLanes; ++i) {
-    result[i] = v[lanes[i] & (kLanes - 1)];
+    result[i] = ((lanes[i] & kLanes) == 0 ? a : b)[lanes[i] & (kLanes - 1)];
   }
   return result;
 #else
-  return __builtin_shuffle(v, lanes);
+  return __builtin_shuffle(a, b, lanes);
 #endif
 }
 

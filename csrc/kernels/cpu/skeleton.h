@@ -26,8 +26,10 @@ constexpr int64_t kGrain = 32768;
 // Calls body(begin, end) on ranges of [0, count), whose items have `cost` elements each.
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, const Body& body) {
-  const auto call = [](const void* context, int64_t begin, int64_t end) {
+  // Flattened, so that no lambda of a kernel is left as a call in its inner loop.
+  const auto call = [](const void* context, int64_t begin, int64_t end) __attribute__((flatten)) {
     (*static_cast<const Body*>(context))(begin, end);
+    finish_streaming();
   };
   parallel_ranges(count, divide_up(kGrain, larger<int64_t>(cost, 1)), call, &body);
 }
@@ -65,24 +67,51 @@ NPU_INLINE void for_each_vector(int64_t n, const Step& step) {
   }
 }
 
-// out[i] = f(in[i]...)
-template <class Out, class F, class... In>
-NPU_INLINE void map(int64_t n, Out* out, const F f, const In*... in) {
+// Where a kernel writes. An output of 16 MiB, with its input, overflows a typical last-level cache. Nothing would
+// find it there afterwards, so it is streamed, which saves a third of the memory traffic.
+template <class T>
+struct Output {
+  Output(void* start, int64_t elements) : data(static_cast<T*>(start)), streaming(elements * sizeof(T) >= 16U << 20) {}
+
+  Output operator+(int64_t offset) const {
+    Output moved = *this;
+    moved.data += offset;
+    return moved;
+  }
+
+  T* data;
+  bool streaming;
+};
+
+// Writes value(i, count) to each vector of out[0, n). Call it inside a parallel_for.
+template <class T, class Value>
+NPU_INLINE void fill(int64_t n, Output<T> out, const Value value) {
   int64_t i = 0;
-  for (; i + kLanes <= n; i += kLanes) {
-    store(out + i, f(load(in + i)...));
+  // A short row is mostly shared cache lines, which stream badly.
+  if (out.streaming && n >= 256) {
+    i = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out.data) % sizeof(Packed<T>) / sizeof(T));
+    if (i > 0) {
+      store(out.data, value(0, i), i);
+    }
+    for (; i + kLanes <= n; i += kLanes) {
+      stream(out.data + i, value(i, kLanes));
+    }
   }
-  if (i < n) {
-    store(out + i, f(load(in + i, n - i)...), n - i);
-  }
+  for_each_vector(n - i, [=](int64_t j, int64_t count) { store(out.data + i + j, value(i + j, count), count); });
 }
 
-template <class Out, class F, class... In>
-void parallel_map(int64_t n, Out* out, const F f, const In*... in) {
+// out[i] = f(in[i]...)
+template <class T, class F, class... In>
+NPU_INLINE void map(int64_t n, Output<T> out, const F f, const In*... in) {
+  fill(n, out, [=]([[maybe_unused]] int64_t i, [[maybe_unused]] int64_t count) { return f(load(in + i, count)...); });
+}
+
+template <class T, class F, class... In>
+void parallel_map(int64_t n, T* out, const F f, const In*... in) {
   constexpr int64_t kPiece = 1024;  // whole cache lines, so threads never share one
   parallel_for(divide_up(n, kPiece), kPiece, [&](int64_t begin, int64_t end) {
     const int64_t first = begin * kPiece;
-    map(smaller(end * kPiece, n) - first, out + first, f, (in + first)...);
+    map(smaller(end * kPiece, n) - first, Output<T>(out, n) + first, f, (in + first)...);
   });
 }
 

@@ -15,7 +15,7 @@ void stretch_row(const UpsampleAxis& width, const T* input, T* output) {
       break;
     }
     const Vec window = load(input + first, smaller(width.input - first, kLanes));
-    store(output + i, permute(window, load_ints(width.source + i) - first));
+    store(output + i, permute(window, window, load_ints(width.source + i) - first));
   }
   for (; i < width.output; ++i) {
     output[i] = input[width.source[i]];

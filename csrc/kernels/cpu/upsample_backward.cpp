@@ -16,13 +16,17 @@ class Runs {
     for (int32_t output = 0; output < axis.output; ++output) {
       first_[axis.source[output] + 1] = output + 1;
     }
-    for (int64_t i = 0; i < axis.input; ++i) {
-      first_[i + 1] = larger(first_[i + 1], first_[i]);
-      longest_ = larger<int64_t>(longest_, first_[i + 1] - first_[i]);
+    int32_t longest = 0;
+    for (int32_t i = 1, start = 0; i <= axis.input; ++i) {
+      const int32_t end = larger(first_[i], start);
+      longest = larger(longest, end - start);
+      first_[i] = start = end;
     }
+    longest_ = longest;
   }
 
   int64_t operator[](int64_t input) const { return first_[input]; }
+  const int32_t* data() const { return first_; }
   int64_t longest() const { return longest_; }
 
  private:
@@ -42,7 +46,7 @@ class WidthSums {
         rows_(larger<int64_t>(1, kGroupElements / larger(width.input, width.output))),
         method_(choose()),
         taps_(method_ == Method::kTaps ? runs_.longest() : 0),
-        offsets_(1, taps_ * divide_up(rows_ * width.input, kLanes) * kLanes * int64_t{sizeof(int32_t)}) {
+        offsets_(1, (taps_ + 1) * divide_up(rows_ * width.input, kLanes) * kLanes * int64_t{sizeof(int32_t)}) {
     if (method_ == Method::kTaps) {
       fill_offsets();
     }
@@ -51,7 +55,7 @@ class WidthSums {
   int64_t rows() const { return rows_; }
 
   // The rows, room for whole vectors to run past their end, and a last element that is kept zero.
-  int64_t buffer_length() const { return rows_ * width_.output + 2 * kLanes + 1; }
+  int64_t buffer_length() const { return rows_ * width_.output + 4 * kLanes + 1; }
 
   template <class T>
   void operator()(const float* buffer, int64_t rows, T* result) const {
@@ -63,14 +67,10 @@ class WidthSums {
         store(result + i, shuffle<Unzip<0>>(low, high) + shuffle<Unzip<1>>(low, high), count);
       });
     } else if (method_ == Method::kTaps) {
-      const auto* offsets = static_cast<const int32_t*>(offsets_.row(0));
-      const int64_t taps = taps_;
-      for_each_vector(n, [&](int64_t i, int64_t count) {
-        Vec total = gather(buffer, offsets + i * taps);
-        for (int64_t tap = 1; tap < taps; ++tap) {
-          total += gather(buffer, offsets + i * taps + tap * kLanes);
-        }
-        store(result + i, total, count);
+      const auto* table = static_cast<const int32_t*>(offsets_.row(0));
+      const auto zero = static_cast<int32_t>(buffer_length() - 1);
+      for_each_vector(n, [=, taps = taps_](int64_t i, int64_t count) {
+        store(result + i, sum_taps(buffer, table + i * (taps + 1), taps, zero), count);
       });
     } else {
       for (int64_t row = 0; row < rows; ++row, buffer += width_.output, result += width_.input) {
@@ -93,6 +93,29 @@ class WidthSums {
     kRuns,   // long runs, each summed on its own
   };
 
+  // Up to four taps read within four vectors, where permutes are several times faster than gathers.
+  static Vec sum_taps(const float* buffer, const int32_t* table, int64_t taps, int32_t zero) {
+    Vec total{};
+    if (kIsa == Isa::kBaseline || taps > 4) {
+      for (int64_t tap = 1; tap <= taps; ++tap) {
+        total += gather(buffer, table + tap * kLanes);
+      }
+      return total;
+    }
+    const float* window = buffer + table[0];
+    for (int64_t tap = 1; tap <= taps; ++tap) {
+      const Ints offsets = load_ints(table + tap * kLanes);
+      const Ints lanes = offsets - table[0];
+      Vec picked = permute(load(window), load(window + kLanes), lanes);
+      if (taps > 2) {
+        const Vec far = permute(load(window + 2 * kLanes), load(window + 3 * kLanes), lanes);
+        picked = lanes < int32_t{2 * kLanes} ? picked : far;
+      }
+      total += offsets == zero ? Vec{} : picked;
+    }
+    return total;
+  }
+
   Method choose() const {
     if (runs_.longest() == 2 && width_.output == 2 * width_.input) {
       return Method::kPairs;
@@ -100,16 +123,17 @@ class WidthSums {
     return runs_.longest() <= 12 ? Method::kTaps : Method::kRuns;
   }
 
-  // [vector, tap, lane]
+  // [vector, 1 + taps, lane]: where each lane's run starts, then what each tap reads.
   void fill_offsets() {
     auto* offsets = static_cast<int32_t*>(offsets_.row(0));
     const int64_t n = rows_ * width_.input;
     const int64_t zero = buffer_length() - 1;
     for (int64_t i = 0, column = 0, start = 0; i < divide_up(n, kLanes) * kLanes; ++i) {
       const int64_t length = i < n ? runs_[column + 1] - runs_[column] : 0;
-      int32_t* lane = offsets + i / kLanes * kLanes * taps_ + i % kLanes;
+      int32_t* lane = offsets + i / kLanes * kLanes * (taps_ + 1) + i % kLanes;
+      lane[0] = static_cast<int32_t>(start);
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        lane[tap * kLanes] = static_cast<int32_t>(tap < length ? start + tap : zero);
+        lane[(tap + 1) * kLanes] = static_cast<int32_t>(tap < length ? start + tap : zero);
       }
       start += length;
       column = column + 1 == width_.input ? 0 : column + 1;
@@ -124,21 +148,44 @@ class WidthSums {
   Scratch offsets_;
 };
 
-// Sums `slices` x `rows` rows of `width` elements into `total`, which is written in whole vectors. Rows are read in
-// whole vectors too, while that stays before `limit`.
-template <class T>
-NPU_INLINE void sum_rows(const T* first, int64_t slices, int64_t slice_stride, int64_t rows, int64_t width,
-                         const T* limit, float* total) {
-  const bool whole = limit - first >= (slices - 1) * slice_stride + rows * width + kLanes;
-  for (int64_t i = 0; i < width; i += kLanes) {
-    Vec column{};
-    for (int64_t slice = 0; slice < slices; ++slice) {
-      for (int64_t row = 0; row < rows; ++row) {
-        const T* from = first + slice * slice_stride + row * width + i;
-        column += whole ? load(from) : load(from, smaller(width - i, kLanes));
-      }
+// Sums `rows` rows of `width` elements into `total`, or onto it. `total` is written in whole vectors, and rows are
+// read in whole vectors too while that stays before `limit`.
+template <bool kOnto, class T>
+NPU_INLINE void sum_rows(const T* from, int64_t rows, int64_t width, const T* limit, float* total) {
+  const auto sweep = [&](const auto& rows_at) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store(total + i, kOnto ? load(total + i) + rows_at(i) : rows_at(i));
     }
-    store(total + i, column);
+  };
+  if (limit - from < rows * width + kLanes) {
+    sweep([=](int64_t i) {
+      Vec column{};
+      for (int64_t row = 0; row < rows; ++row) {
+        column += load(from + row * width + i, smaller(width - i, kLanes));
+      }
+      return column;
+    });
+  } else if (rows <= 2) {
+    // Masks rather than branches: at fractional ratios the count changes from one input row to the next.
+    const T* second = rows == 2 ? from + width : from;
+    const Bits first_mask = Bits{} - (rows >= 1 ? 1U : 0U);
+    const Bits second_mask = Bits{} - (rows == 2 ? 1U : 0U);
+    const int64_t step = rows >= 1 ? 1 : 0;
+    sweep([=](int64_t i) {
+      // Two short rows read side by side defeat the hardware's prefetcher.
+      prefetch_ahead(from + i);
+      prefetch_ahead(second + i);
+      return bit_cast<Vec>(bit_cast<Bits>(load(from + i * step)) & first_mask) +
+             bit_cast<Vec>(bit_cast<Bits>(load(second + i * step)) & second_mask);
+    });
+  } else {
+    sweep([=](int64_t i) {
+      Vec column = load(from + i) + load(from + width + i) + load(from + 2 * width + i);
+      for (int64_t row = 3; row < rows; ++row) {
+        column += load(from + row * width + i);
+      }
+      return column;
+    });
   }
 }
 
@@ -150,8 +197,7 @@ void run<kIsa>(const UpsampleBackward& task) {
   const Runs depth(shape.depth);
   const Runs height(shape.height);
   const WidthSums width_sums(shape.width);
-  const int64_t width = shape.width.output;
-  const int64_t slice = shape.height.output * width;
+  const int64_t slice = shape.height.output * shape.width.output;
   const int64_t outputs = shape.planes * shape.depth.output * slice;
   const int64_t rows = shape.planes * shape.depth.input * shape.height.input;
   const PerThread<float> buffers(rows, width_sums.buffer_length());
@@ -160,19 +206,27 @@ void run<kIsa>(const UpsampleBackward& task) {
     parallel_for(rows, outputs / rows + shape.width.input, [&](int64_t begin, int64_t end) {
       float* buffer = buffers.mine();
       std::memset(buffer, 0, width_sums.buffer_length() * sizeof(float));
-      int64_t h = begin % shape.height.input;
-      int64_t d = begin / shape.height.input % shape.depth.input;
-      int64_t plane = begin / shape.height.input / shape.depth.input;
+      // Locals, because the compiler must assume that the vector stores change anything behind a reference.
+      const int64_t length = shape.width.output;
+      const int64_t heights = shape.height.input;
+      const int32_t* first_row = height.data();
+      const T* limit = grad + outputs;
+      int64_t h = begin % heights;
+      int64_t level = begin / heights;  // plane and depth together
       for (int64_t row = begin; row < end; row += width_sums.rows()) {
         const int64_t group = smaller(width_sums.rows(), end - row);
-        for (int64_t r = 0; r < group; ++r) {
-          const int64_t first = (plane * shape.depth.output + depth[d]) * slice + height[h] * width;
-          sum_rows(grad + smaller(first, outputs), depth[d + 1] - depth[d], slice, height[h + 1] - height[h], width,
-                   grad + outputs, buffer + r * width);
-          if (++h == shape.height.input) {
-            h = 0;
-            d = d + 1 == shape.depth.input ? 0 : d + 1;
-            plane += d == 0 ? 1 : 0;
+        for (int64_t r = 0; r < group; h = h == heights ? 0 : h, level += h == 0 ? 1 : 0) {
+          const int64_t d = level % shape.depth.input;
+          const int64_t slices = depth[d + 1] - depth[d];
+          const T* source =
+              grad + (level / shape.depth.input * shape.depth.output + (slices > 0 ? depth[d] : 0)) * slice;
+          for (; r < group && h < heights; ++r, ++h) {
+            const T* first = source + first_row[h] * length;
+            const int64_t count = slices > 0 ? first_row[h + 1] - first_row[h] : 0;
+            sum_rows<false>(first, count, length, limit, buffer + r * length);
+            for (int64_t s = 1; s < slices; ++s) {
+              sum_rows<true>(first + s * slice, count, length, limit, buffer + r * length);
+            }
           }
         }
         width_sums(buffer, group, static_cast<T*>(task.grad_input) + row * shape.width.input);

@@ -28,7 +28,11 @@ std::tuple<Tensor, Tensor> compute(const Tensor& input, double eps) {
   }
   // Summing distances from each channel's first value keeps a large mean from swamping the variance.
   const int64_t count = input.numel() / input.size(1);
-  const Tensor origin = per_channel(input.as_strided({input.size(1)}, {input.stride(1)})).nan_to_num(0, 0, 0);
+  Tensor origin = per_channel(input.as_strided({input.size(1)}, {input.stride(1)})).nan_to_num(0, 0, 0);
+  if (input.scalar_type() == at::kDouble) {
+    // The sums have no wider type here to absorb a first value that is an outlier, so the mean takes its place.
+    origin = (origin + std::get<0>(Passes::sums(input, {}, origin)) / count).nan_to_num(0, 0, 0);
+  }
   const auto [sum, squares] = Passes::sums(input, {}, origin);
   const Tensor offset = sum / count;
   return {mean.copy_(origin + offset), invstd.copy_(((squares / count - offset.square()).clamp_min(0) + eps).rsqrt())};

@@ -35,7 +35,7 @@ struct Activations {
 }  // namespace
 
 std::tuple<Tensor, Tensor> PlainPasses::sums(const Tensor& x, const Tensor& dy, const Tensor& shift) {
-  const Tensor d = as_planes(widen(x) - along_channels(shift.to(compute_dtype(x)), x)).to(at::kDouble);
+  const Tensor d = as_planes(x.to(at::kDouble) - along_channels(shift.to(at::kDouble), x));
   const Tensor u = dy.defined() ? as_planes(dy).to(at::kDouble) : d;
   return {u.sum({0, 2}), (u * d).sum({0, 2})};
 }

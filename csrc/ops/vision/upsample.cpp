@@ -25,9 +25,11 @@ Sources source_indices(int64_t input, int64_t output, Scale scale) {
                                                      : static_cast<float>(input) / static_cast<float>(output);
   const auto last = static_cast<int32_t>(input - 1);
   Sources sources(output);
-  for (int32_t i = 0; i < output; ++i) {
+  const auto count = static_cast<int32_t>(output);
+#pragma omp simd
+  for (int32_t i = 0; i < count; ++i) {
     const auto position = static_cast<float>((i + 0.5) * step);
-    sources[i] = std::min(static_cast<int32_t>(std::min(position, static_cast<float>(kMaxAxis))), last);
+    sources[i] = std::min(static_cast<int32_t>(position < kMaxAxis ? position : kMaxAxis), last);
   }
   return sources;
 }
