@@ -1,9 +1,19 @@
 #include "bridge/aliases.h"
 
+#include "bridge/alias_pool.h"
 #include "bridge/engine_memory.h"
 #include "formats/storage.h"
 
 namespace torch_npu {
+
+Aliases::~Aliases() {
+  storages_.clear();
+  for (TensorPair& pair : tensors_) {
+    if (!pair.written) {
+      retire_alias(std::move(pair.engine));
+    }
+  }
+}
 
 at::Tensor Aliases::alias(at::Tensor npu, bool written) {
   for (const TensorPair& pair : tensors_) {
@@ -11,26 +21,30 @@ at::Tensor Aliases::alias(at::Tensor npu, bool written) {
       return pair.engine;
     }
   }
-  const c10::TensorImpl& source = *npu.unsafeGetTensorImpl();
-  at::Tensor alias = make_tensor_like(engine_storage(npu.storage(), written), engine().dispatch_key(), source);
-  if (source.is_wrapped_number()) {
+  at::Tensor alias = make_alias(npu, written);
+  if (npu.unsafeGetTensorImpl()->is_wrapped_number()) {
     alias.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
   tensors_.push_back({std::move(npu), alias, written});
   return alias;
 }
 
-const c10::Storage& Aliases::engine_storage(const c10::Storage& npu, bool written) {
+at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
+  const c10::TensorImpl& source = *npu.unsafeGetTensorImpl();
+  const c10::Storage& memory = source.storage();
   for (const StoragePair& pair : storages_) {
-    if (pair.npu.is_alias_of(npu)) {
-      return pair.engine;
+    if (pair.npu.is_alias_of(memory)) {
+      return make_tensor_like(pair.engine, engine().dispatch_key(), source);
     }
   }
   if (written) {
-    npu.mutable_data();
+    memory.mutable_data();
   }
-  storages_.push_back({npu, dense_storage(npu), written});
-  return storages_.back().engine;
+  at::Tensor alias = find_private_layout(*memory.unsafeGetStorageImpl()) == nullptr
+                         ? take_alias(npu)
+                         : make_tensor_like(dense_storage(memory), engine().dispatch_key(), source);
+  storages_.push_back({memory, alias.storage(), written});
+  return alias;
 }
 
 void Aliases::write_back() {
@@ -99,10 +113,10 @@ at::Tensor Aliases::adopt(at::Tensor result) {
       return make_tensor_like(pair.npu, c10::DispatchKey::PrivateUse1, source);
     }
   }
-  const bool unshared = result.use_count() == 1 && memory.use_count() == 1;
+  const bool unshared = is_unshared(result);
   c10::Storage storage = make_storage(adopt_memory(memory, index_, unshared), memory.nbytes());
   static_cast<NpuStorage*>(storage.unsafeGetStorageImpl())->layout = fresh_layout(source);
-  if (!unshared || source.is_python_dispatch() || source.pyobj_slot()->load_pyobj() != nullptr) {
+  if (!unshared) {
     return make_tensor_like(std::move(storage), c10::DispatchKey::PrivateUse1, source);
   }
   // Nobody else can see this tensor change its device, and a new one would be a tenth of a small operator's time.

@@ -6,12 +6,15 @@
 
 namespace torch_npu {
 
-// Aliases are fresh for every call: relabelling the caller's tensors would break under exceptions and threads.
+// Each call has aliases of its own: relabelling the caller's tensors would break under exceptions and threads.
 // Arguments that share a storage, or are one tensor, still do as aliases, so PyTorch's overlap checks hold.
 // Needs an EngineScope.
 class Aliases {
  public:
   explicit Aliases(c10::DeviceIndex index) : index_(index) {}
+  Aliases(const Aliases&) = delete;
+  Aliases& operator=(const Aliases&) = delete;
+  ~Aliases();
 
   // Copy-on-write memory moves when first written, so ask for the written arguments first.
   at::Tensor alias(at::Tensor npu, bool written);
@@ -38,7 +41,7 @@ class Aliases {
     bool written;
   };
 
-  const c10::Storage& engine_storage(const c10::Storage& npu, bool written);
+  at::Tensor make_alias(const at::Tensor& npu, bool written);
   void write_back(StoragePair& pair);
 
   c10::DeviceIndex index_;

@@ -7,6 +7,11 @@ namespace {
 
 void release_owner(void* storage) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(storage)); }
 
+c10::DataPtr borrow_memory(const c10::Storage& npu) {
+  return {npu.data_ptr().get(), c10::Storage(npu).unsafeReleaseStorageImpl(), &release_owner,
+          engine().device(npu.device().index())};
+}
+
 // `count` bytes of an engine storage from `first`, as a flat tensor.
 at::Tensor bytes_of(c10::Storage storage, size_t count, size_t first = 0) {
   at::Tensor bytes = make_tensor(std::move(storage), engine().dispatch_key(), caffe2::TypeMeta::Make<uint8_t>());
@@ -26,10 +31,15 @@ c10::DataPtr copy_memory(const c10::Storage& source, c10::DeviceIndex index, siz
 }  // namespace
 
 c10::Storage alias_storage(const c10::Storage& npu) {
-  const c10::Device device = engine().device(npu.device().index());
-  c10::DataPtr data(npu.data_ptr().get(), c10::Storage(npu).unsafeReleaseStorageImpl(), &release_owner, device);
-  return {c10::Storage::use_byte_size_t(), npu.nbytes(), std::move(data), c10::GetAllocator(device.type()),
-          npu.resizable()};
+  c10::DataPtr data = borrow_memory(npu);
+  c10::Allocator* allocator = c10::GetAllocator(data.device().type());
+  return {c10::Storage::use_byte_size_t(), npu.nbytes(), std::move(data), allocator, npu.resizable()};
+}
+
+void rebind_alias_storage(const c10::Storage& alias, const c10::Storage& npu) {
+  alias.set_data_ptr_noswap(borrow_memory(npu));
+  alias.set_nbytes(npu.nbytes());
+  alias.unsafeGetStorageImpl()->set_resizable(npu.resizable());
 }
 
 bool is_alias_of(const c10::Storage& alias, const c10::Storage& npu) {
@@ -61,7 +71,7 @@ void store_dense(const c10::Storage& dense, const Layout& layout, const c10::Sto
 
 c10::DataPtr adopt_memory(const c10::Storage& source, c10::DeviceIndex index, bool may_take) {
   if (may_take && engine().try_adopt(source.mutable_data_ptr(), index)) {
-    return source.set_data_ptr({});
+    return std::move(source.mutable_data_ptr());
   }
   return copy_memory(source, index, source.nbytes());
 }

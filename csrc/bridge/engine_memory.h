@@ -23,6 +23,7 @@ class EngineScope {
 
 // An engine storage over the same bytes as `npu`, which it keeps alive. It can grow, and then has its own memory.
 c10::Storage alias_storage(const c10::Storage& npu);
+void rebind_alias_storage(const c10::Storage& alias, const c10::Storage& npu);
 bool is_alias_of(const c10::Storage& alias, const c10::Storage& npu);
 
 // An engine storage with the elements of `npu` in dense order and as many bytes: an alias, or for a private format

@@ -38,6 +38,14 @@ void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to);
 // A tensor that reads `storage` as `like` reads its own.
 at::Tensor make_tensor_like(c10::Storage storage, c10::DispatchKey key, const c10::TensorImpl& like);
 
+// Whether this reference is the only way to reach the tensor or its storage, from C++ or Python.
+inline bool is_unshared(const at::Tensor& tensor) noexcept {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::Storage& storage = impl.unsafe_storage();
+  return tensor.use_count() == 1 && tensor.weak_use_count() == 1 && impl.pyobj_slot()->load_pyobj() == nullptr &&
+         storage.use_count() == 1 && storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() == nullptr;
+}
+
 // How many bytes of its storage a tensor needs.
 size_t extent_bytes(const c10::TensorImpl& tensor);
 

@@ -188,3 +188,12 @@ def test_cpu_operators_are_left_alone():
     assert torch.ops.aten.log_sigmoid_forward(torch.ones(3))[1].shape == (3,)
     with pytest.raises(NotImplementedError):
         torch.batch_norm_stats(torch.ones(2, 3), 1e-5)
+
+
+def test_recycled_aliases_carry_nothing_over():
+    z = torch.randn(2, 2, dtype=torch.complex64)
+    calls = [lambda x: x.mH @ x, lambda x: x @ x, lambda x: x.real.int() + 1, lambda x: x.abs().half()[1, 1] * 0.5]
+    for inference in (False, True, False):
+        for call in calls + calls[::-1]:
+            with torch.inference_mode(inference):
+                torch.testing.assert_close(call(z.npu()).cpu(), call(z))

@@ -38,7 +38,7 @@ class Runs {
 // Sums the runs of `rows` consecutive rows of floats. Narrow rows are grouped so that vectors stay full.
 class WidthSums {
  public:
-  static constexpr int64_t kGroupElements = 512;
+  static constexpr int64_t kGroupElements = 2048;  // a quarter of an L1 cache
 
   explicit WidthSums(const UpsampleAxis& width)
       : width_(width),
@@ -58,29 +58,29 @@ class WidthSums {
   int64_t buffer_length() const { return rows_ * width_.output + 4 * kLanes + 1; }
 
   template <class T>
-  void operator()(const float* buffer, int64_t rows, T* result) const {
+  void operator()(const float* buffer, int64_t rows, Output<T> result) const {
     const int64_t n = rows * width_.input;
     if (method_ == Method::kPairs) {
-      for_each_vector(n, [&](int64_t i, int64_t count) {
+      fill(n, result, [=](int64_t i, int64_t /*count*/) {
         const Vec low = load(buffer + 2 * i);
         const Vec high = load(buffer + 2 * i + kLanes);
-        store(result + i, shuffle<Unzip<0>>(low, high) + shuffle<Unzip<1>>(low, high), count);
+        return shuffle<Unzip<0>>(low, high) + shuffle<Unzip<1>>(low, high);
       });
     } else if (method_ == Method::kTaps) {
       const auto* table = static_cast<const int32_t*>(offsets_.row(0));
       const auto zero = static_cast<int32_t>(buffer_length() - 1);
       for_each_vector(n, [=, taps = taps_](int64_t i, int64_t count) {
-        store(result + i, sum_taps(buffer, table + i * (taps + 1), taps, zero), count);
+        store(result.data + i, sum_taps(buffer, table + i * (taps + 1), taps, zero), count);
       });
     } else {
-      for (int64_t row = 0; row < rows; ++row, buffer += width_.output, result += width_.input) {
+      for (int64_t row = 0; row < rows; ++row, buffer += width_.output) {
         for_each_vector(width_.input, [&](int64_t i, int64_t count) {
           float totals[kLanes] = {};
           for (int64_t k = 0; k < count; ++k) {
             const int64_t first = runs_[i + k];
             totals[k] = static_cast<float>(sum(runs_[i + k + 1] - first, [](Vec v) { return v; }, buffer + first));
           }
-          store(result + i, load(totals), count);
+          store(result.data + row * width_.input + i, load(totals), count);
         });
       }
     }
@@ -148,46 +148,60 @@ class WidthSums {
   Scratch offsets_;
 };
 
-// Sums `rows` rows of `width` elements into `total`, or onto it. `total` is written in whole vectors, and rows are
-// read in whole vectors too while that stays before `limit`.
-template <bool kOnto, class T>
-NPU_INLINE void sum_rows(const T* from, int64_t rows, int64_t width, const T* limit, float* total) {
-  const auto sweep = [&](const auto& rows_at) {
-    for (int64_t i = 0; i < width; i += kLanes) {
-      store(total + i, kOnto ? load(total + i) + rows_at(i) : rows_at(i));
+// The output gradient of one input slice: `slices` blocks of rows, `stride` apart. Sums are written in whole
+// vectors, and rows are read in whole vectors too while that stays before `limit`.
+template <class T>
+struct Slab {
+  const T* data;
+  int64_t slices;
+  int64_t stride;
+  int64_t width;
+  const T* limit;
+
+  // Writes the sums of the input rows [begin, end) to consecutive rows of `totals`.
+  void sum_heights(const Runs& height, int64_t begin, int64_t end, float* totals) const {
+    const bool has_room = limit - data >= (slices - 1) * stride + (height[end] + 1) * width + kLanes;
+    if (has_room && slices == 1 && height.longest() <= 2) {
+      return sum_pairs(*this, height.data(), begin, end, totals);
     }
-  };
-  if (limit - from < rows * width + kLanes) {
-    sweep([=](int64_t i) {
-      Vec column{};
-      for (int64_t row = 0; row < rows; ++row) {
-        column += load(from + row * width + i, smaller(width - i, kLanes));
-      }
-      return column;
-    });
-  } else if (rows <= 2) {
-    // Masks rather than branches: at fractional ratios the count changes from one input row to the next.
-    const T* second = rows == 2 ? from + width : from;
-    const Bits first_mask = Bits{} - (rows >= 1 ? 1U : 0U);
-    const Bits second_mask = Bits{} - (rows == 2 ? 1U : 0U);
-    const int64_t step = rows >= 1 ? 1 : 0;
-    sweep([=](int64_t i) {
-      // Two short rows read side by side defeat the hardware's prefetcher.
-      prefetch_ahead(from + i);
-      prefetch_ahead(second + i);
-      return bit_cast<Vec>(bit_cast<Bits>(load(from + i * step)) & first_mask) +
-             bit_cast<Vec>(bit_cast<Bits>(load(second + i * step)) & second_mask);
-    });
-  } else {
-    sweep([=](int64_t i) {
-      Vec column = load(from + i) + load(from + width + i) + load(from + 2 * width + i);
-      for (int64_t row = 3; row < rows; ++row) {
-        column += load(from + row * width + i);
-      }
-      return column;
-    });
+    for (int64_t h = begin; h < end; ++h, totals += width) {
+      const int64_t first = height[h] * width;
+      const int64_t rows = height[h + 1] - height[h];
+      has_room ? sum_rows<true>(*this, first, rows, totals) : sum_rows<false>(*this, first, rows, totals);
+    }
   }
-}
+
+  // These take the slab by value: the compiler must assume that vector stores change anything behind a pointer.
+  template <bool kWhole>
+  static void sum_rows(const Slab slab, int64_t first, int64_t rows, float* total) {
+    for (int64_t i = 0; i < slab.width; i += kLanes) {
+      Vec column{};
+      for (int64_t slice = 0; slice < slab.slices; ++slice) {
+        for (int64_t row = 0; row < rows; ++row) {
+          const T* from = slab.data + slice * slab.stride + first + row * slab.width + i;
+          column += kWhole ? load(from) : load(from, smaller(slab.width - i, kLanes));
+        }
+      }
+      store(total + i, column);
+    }
+  }
+
+  // Masks rather than branches, because at fractional ratios the count changes from one input row to the next.
+  static void sum_pairs(const Slab slab, const int32_t* first_row, int64_t begin, int64_t end, float* totals) {
+    for (int64_t h = begin; h < end; ++h, totals += slab.width) {
+      const int32_t rows = first_row[h + 1] - first_row[h];
+      const T* first = slab.data + first_row[h] * slab.width;
+      const T* second = first + (rows >> 1) * slab.width;
+      const Ints count = Ints{} + rows;
+      for (int64_t i = 0; i < slab.width; i += kLanes) {
+        // Two short rows read side by side defeat the hardware's prefetcher.
+        prefetch_ahead(first + i);
+        prefetch_ahead(second + i);
+        store(totals + i, (count > 0 ? load(first + i) : Vec{}) + (count > 1 ? load(second + i) : Vec{}));
+      }
+    }
+  }
+};
 
 }  // namespace
 
@@ -206,30 +220,25 @@ void run<kIsa>(const UpsampleBackward& task) {
     parallel_for(rows, outputs / rows + shape.width.input, [&](int64_t begin, int64_t end) {
       float* buffer = buffers.mine();
       std::memset(buffer, 0, width_sums.buffer_length() * sizeof(float));
-      // Locals, because the compiler must assume that the vector stores change anything behind a reference.
-      const int64_t length = shape.width.output;
-      const int64_t heights = shape.height.input;
-      const int32_t* first_row = height.data();
-      const T* limit = grad + outputs;
-      int64_t h = begin % heights;
-      int64_t level = begin / heights;  // plane and depth together
+      int64_t h = begin % shape.height.input;
+      int64_t d = begin / shape.height.input % shape.depth.input;
+      int64_t plane = begin / shape.height.input / shape.depth.input;
       for (int64_t row = begin; row < end; row += width_sums.rows()) {
         const int64_t group = smaller(width_sums.rows(), end - row);
-        for (int64_t r = 0; r < group; h = h == heights ? 0 : h, level += h == 0 ? 1 : 0) {
-          const int64_t d = level % shape.depth.input;
-          const int64_t slices = depth[d + 1] - depth[d];
-          const T* source =
-              grad + (level / shape.depth.input * shape.depth.output + (slices > 0 ? depth[d] : 0)) * slice;
-          for (; r < group && h < heights; ++r, ++h) {
-            const T* first = source + first_row[h] * length;
-            const int64_t count = slices > 0 ? first_row[h + 1] - first_row[h] : 0;
-            sum_rows<false>(first, count, length, limit, buffer + r * length);
-            for (int64_t s = 1; s < slices; ++s) {
-              sum_rows<true>(first + s * slice, count, length, limit, buffer + r * length);
-            }
+        for (int64_t done = 0; done < group;) {
+          const Slab<T> slab{grad + (plane * shape.depth.output + depth[d]) * slice, depth[d + 1] - depth[d], slice,
+                             shape.width.output, grad + outputs};
+          const int64_t count = smaller(group - done, shape.height.input - h);
+          slab.sum_heights(height, h, h + count, buffer + done * shape.width.output);
+          done += count;
+          h += count;
+          if (h == shape.height.input) {
+            h = 0;
+            d = d + 1 == shape.depth.input ? 0 : d + 1;
+            plane += d == 0 ? 1 : 0;
           }
         }
-        width_sums(buffer, group, static_cast<T*>(task.grad_input) + row * shape.width.input);
+        width_sums(buffer, group, Output<T>(task.grad_input, rows * shape.width.input) + row * shape.width.input);
       }
     });
   });
