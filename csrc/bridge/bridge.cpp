@@ -32,14 +32,14 @@ template <class Map>
 void map_tensors(c10::IValue& value, const Map& map) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) {
-      value = map(std::move(value).toTensor());
+      value = map(std::move(value.toTensor()));
     }
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
     c10::impl::GenericList mapped(value.toList().elementType());
     for (const c10::IValue& element : value.toListRef()) {
       mapped.push_back(element.isTensor() && element.toTensor().defined() ? map(element.toTensor()) : element);
     }
-    value = std::move(mapped);
+    value = mapped;
   }
 }
 

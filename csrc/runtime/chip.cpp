@@ -9,7 +9,7 @@
 namespace torch_npu {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kMiB = 1 << 20;
 
 // Public property dumps give the figures of the B2C, B3, 9382 and 310P3, and the B4's memory.
 // The other figures are those of the nearest of these chips.

@@ -72,9 +72,9 @@ c10::DeviceIndex fixed_device_count() {
 
 c10::DeviceIndex resolve_device(int64_t index) {
   const int64_t resolved = index == -1 ? current : index;
-  const int count = fixed_device_count();
+  const c10::DeviceIndex count = fixed_device_count();
   TORCH_CHECK(resolved >= 0 && resolved < count, "Invalid device id: expected an npu index below the device count of ",
-              count, ", but got ", resolved, ". TORCH_NPU_DEVICE_COUNT sets the count.");
+              int{count}, ", but got ", resolved, ". TORCH_NPU_DEVICE_COUNT sets the count.");
   return static_cast<c10::DeviceIndex>(resolved);
 }
 

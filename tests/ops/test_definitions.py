@@ -115,6 +115,23 @@ def roi_align_backward(dtype):
     ]
 
 
+def cell(gates):
+    def samples(dtype):
+        tensors = [normal((3, gates * 5), dtype), normal((3, gates * 5), dtype), normal((3, 5), dtype)]
+        return [(*tensors, None, None), (*tensors, normal(gates * 5, dtype), normal(gates * 5, dtype))]
+
+    return samples
+
+
+def lstm_cell_backward(dtype):
+    dh, dc, cx, cy = (normal((3, 5), dtype) for _ in range(4))
+    return [(dh, dc, cx, cy, normal((3, 20), dtype), True), (None, dc, cx, cy, normal((3, 20), dtype), False)]
+
+
+def gru_cell_backward(dtype):
+    return [(normal((3, 5), dtype), normal((3, 25), dtype), has_bias) for has_bias in (True, False)]
+
+
 RANK_COUNTS = [torch.tensor([7, 3, 12]), torch.tensor([9.0, 0.0, 4.0])]
 SAMPLES = {
     "_npu_aten::log_sigmoid_forward": log_sigmoid_forward,
@@ -127,6 +144,10 @@ SAMPLES = {
     "_npu_aten::batch_norm_gather_stats_with_counts": gather(RANK_COUNTS, (-1, 1), (0.5, 2)),
     "_npu_aten::batch_norm_backward_reduce": batch_norm_backward_reduce,
     "_npu_aten::batch_norm_backward_elemt": batch_norm_backward_elemt,
+    "_npu_aten::_thnn_fused_lstm_cell": cell(4),
+    "_npu_aten::_thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
+    "_npu_aten::_thnn_fused_gru_cell": cell(3),
+    "_npu_aten::_thnn_fused_gru_cell_backward": gru_cell_backward,
     "npu::batch_norm_reduce": batch_norm_stats,
     "npu::batch_norm_gather_stats_update": gather(RANK_COUNTS, (-3, 3), (10, 20)),
     "npu::npu_rms_norm": rms_norm,

@@ -14,7 +14,7 @@ ACTIVE = torch_npu._C._instruction_set()
 RUNNABLE = torch_npu._C._runnable_instruction_sets()
 OPERATOR_TESTS = [
     str(Path(__file__).with_name(f"test_{family}.py"))
-    for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align")
+    for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align", "streaming")
 ]
 PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
 # The variant is printed by the very process that ran the tests.

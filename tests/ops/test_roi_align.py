@@ -293,6 +293,7 @@ BAD_SETTINGS = {
     "samples_too_many": {"samples": 65537},
 }
 BAD_FORWARD_CALLS = BAD_SETTINGS | {
+    "too_many_samples_in_all": {"pooled": (2**12, 1), "samples": 2**16},
     "features_rank_3": {"x": torch.ones(3, 11, 14)},
     "features_rank_5": {"x": torch.ones(2, 3, 11, 14, 1)},
     "features_integer": {"x": torch.ones(FEATURE_SHAPE, dtype=torch.int32)},

@@ -111,7 +111,7 @@ NPU_INLINE void finish_streaming() {
 template <class T>
 NPU_INLINE Vec load(const T* from, int64_t count) {
 #ifdef NPU_MASKED_ACCESS
-  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  const auto mask = static_cast<__mmask16>((1U << static_cast<unsigned>(count)) - 1);
   if constexpr (sizeof(T) == 4) {
     return _mm512_maskz_loadu_ps(mask, from);
   } else {
@@ -130,7 +130,7 @@ NPU_INLINE Vec load(const T* from, int64_t count) {
 template <class T>
 NPU_INLINE void store(T* to, Vec v, int64_t count) {
 #ifdef NPU_MASKED_ACCESS
-  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  const auto mask = static_cast<__mmask16>((1U << static_cast<unsigned>(count)) - 1);
   if constexpr (sizeof(T) == 4) {
     _mm512_mask_storeu_ps(to, mask, v);
   } else {

@@ -116,7 +116,8 @@ NPU_INLINE Vec permute(Vec a, Vec b, Ints lanes) {
 #ifdef __clang__
   Vec result;
   for (int64_t i = 0; i < kLanes; ++i) {
-    result[i] = ((lanes[i] & kLanes) == 0 ? a : b)[lanes[i] & (kLanes - 1)];
+    const uint32_t lane = static_cast<uint32_t>(lanes[i]) % (2 * kLanes);
+    result[i] = (lane < kLanes ? a : b)[lane % kLanes];
   }
   return result;
 #else

@@ -191,7 +191,7 @@ struct Slab {
     for (int64_t h = begin; h < end; ++h, totals += slab.width) {
       const int32_t rows = first_row[h + 1] - first_row[h];
       const T* first = slab.data + first_row[h] * slab.width;
-      const T* second = first + (rows >> 1) * slab.width;
+      const T* second = first + rows / 2 * slab.width;
       const Ints count = Ints{} + rows;
       for (int64_t i = 0; i < slab.width; i += kLanes) {
         // Two short rows read side by side defeat the hardware's prefetcher.

@@ -98,10 +98,10 @@ struct Pooling {
     }
     const RoiSampling boxes = sampling();
     const Tensor source = from.contiguous();
-    const kernels::RoiShape shape{*dtype,           feature_sizes[0].expect_int(),
-                                  from.size(1),     boxes.first_box.data(),
-                                  boxes.box.data(), boxes.y.view(),
-                                  boxes.x.view()};
+    const int64_t images = feature_sizes[0].expect_int();
+    const BoxesByImage groups(boxes.image, images);
+    const kernels::RoiShape shape{
+        *dtype, images, from.size(1), groups.first_box.data(), groups.box.data(), boxes.y.view(), boxes.x.view()};
     if (backward) {
       kernels::launch(kernels::RoiAlignBackward{shape, source.const_data_ptr(), result.mutable_data_ptr()});
     } else {

@@ -6,6 +6,9 @@
 namespace torch_npu::ops {
 namespace {
 
+// Bounds the host memory and time that the taps take. A detector's call has about a thousandth of this.
+constexpr double kMaxAxisSamples = 0x1p26;
+
 // Samples advance steadily, so a pixel that the bin already has is one of its last two taps.
 void add_tap(AxisTaps& axis, int64_t pixel, double weight) {
   if (weight == 0) {
@@ -74,10 +77,11 @@ bool add_box(AxisTaps& axis, double low, double high, const RoiOptions& options)
 
 RoiSampling::RoiSampling(const char* op, const Tensor& rois, c10::IntArrayRef feature_sizes, const RoiOptions& options,
                          at::ScalarType precision)
-    : first_box(feature_sizes[0] + 1),
-      box(rois.size(0)),
-      y{feature_sizes[2], options.pooled_height},
-      x{feature_sizes[3], options.pooled_width} {
+    : y{feature_sizes[2], options.pooled_height}, x{feature_sizes[3], options.pooled_width} {
+  const double samples = static_cast<double>(rois.size(0)) * static_cast<double>(y.bins + x.bins) *
+                         static_cast<double>(std::max<int64_t>(options.sample_num, 1));
+  TORCH_CHECK(samples <= kMaxAxisSamples, op,
+              ": expected boxes * (pooled height + pooled width) * sample_num to be at most 2^26, but got ", samples);
   const auto add = precision == at::kDouble ? add_box<double> : add_box<float>;
   const Tensor values = rois.detach().to(at::kCPU, at::kDouble).contiguous();
   for (int64_t k = 0; k < rois.size(0); ++k) {
@@ -87,11 +91,17 @@ RoiSampling::RoiSampling(const char* op, const Tensor& rois, c10::IntArrayRef fe
     TORCH_CHECK(add(x, row[1], row[3], options) && add(y, row[2], row[4], options), op, ": expected box ", k,
                 " to be finite when scaled by ", options.spatial_scale, ", but got ", row.slice(1));
     image.push_back(static_cast<int64_t>(row[0]));
-    ++first_box[image.back() + 1];
+  }
+}
+
+BoxesByImage::BoxesByImage(const std::vector<int64_t>& image_of_box, int64_t images)
+    : first_box(images + 1), box(image_of_box.size()) {
+  for (const int64_t image : image_of_box) {
+    ++first_box[image + 1];
   }
   std::partial_sum(first_box.begin(), first_box.end(), first_box.begin());
   std::iota(box.begin(), box.end(), 0);
-  std::ranges::stable_sort(box, {}, [&](int64_t k) { return image[k]; });
+  std::ranges::stable_sort(box, {}, [&](int64_t k) { return image_of_box[k]; });
 }
 
 }  // namespace torch_npu::ops

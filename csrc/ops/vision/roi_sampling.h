@@ -39,11 +39,17 @@ struct RoiSampling {
   RoiSampling(const char* op, const Tensor& rois, c10::IntArrayRef feature_sizes, const RoiOptions& options,
               at::ScalarType precision);
 
-  std::vector<int64_t> image;      // of each box
-  std::vector<int64_t> first_box;  // with `box`, the boxes grouped by image
-  std::vector<int64_t> box;
+  std::vector<int64_t> image;  // of each box
   AxisTaps y;
   AxisTaps x;
+};
+
+// The boxes grouped by image, as kernels::RoiShape describes them.
+struct BoxesByImage {
+  BoxesByImage(const std::vector<int64_t>& image_of_box, int64_t images);
+
+  std::vector<int64_t> first_box;
+  std::vector<int64_t> box;
 };
 
 }  // namespace torch_npu::ops

@@ -17,7 +17,7 @@ using Scale = std::optional<double>;
 using Sources = std::vector<int32_t>;
 
 // The kernels index an axis, plus a little padding, with 32 bits.
-constexpr int64_t kMaxAxis = int64_t{1} << 30;
+constexpr int64_t kMaxAxis = 1 << 30;
 
 // The input that each output copies. The precisions are those of PyTorch's nearest_exact_idx, and decide the ties.
 Sources source_indices(int64_t input, int64_t output, Scale scale) {

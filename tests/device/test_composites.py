@@ -1,0 +1,64 @@
+"""Composite operators that choose their path by the device."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+
+def outputs_and_gradients(module, x):
+    x = x.detach().requires_grad_()
+    outputs = tree_leaves(module(x))
+    loss = sum(output.float().square().sum() for output in outputs)
+    return [*outputs, *torch.autograd.grad(loss, [x, *module.parameters()])]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.LSTM(5, 7, num_layers=2, bidirectional=True), (4, 3, 5)),
+        (lambda: nn.LSTM(5, 7, bias=False, proj_size=2), (4, 3, 5)),
+        (lambda: nn.GRU(5, 7, num_layers=2, batch_first=True), (4, 3, 5)),
+        (lambda: nn.GRUCell(5, 1, bias=False), (3, 5)),
+        (lambda: nn.LSTMCell(5, 7), (0, 5)),
+        (lambda: nn.Conv2d(4, 6, 3, groups=2, padding=1), (2, 4, 5, 5)),
+        (lambda: nn.ConvTranspose1d(4, 3, 3, stride=2), (2, 4, 5)),
+    ],
+)
+def test_modules_match_fp64_on_the_cpu(make, shape, dtype, tolerance):
+    module, x = make().to(dtype), torch.randn(shape).to(dtype)
+    expected = outputs_and_gradients(copy.deepcopy(module).double(), x.double())
+    for got, want in zip(outputs_and_gradients(module.npu(), x.npu()), expected, strict=True):
+        assert got.dtype == dtype
+        scale = want.abs().max().item() if want.numel() else 0
+        torch.testing.assert_close(got.cpu().double(), want, rtol=0, atol=tolerance * scale)
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
+def test_cells_have_second_derivatives(cell):
+    x = torch.randn(2, 3, dtype=torch.double).npu().requires_grad_()
+    assert torch.autograd.gradgradcheck(cell(3, 2).double().npu(), [x])
+
+
+def test_attention_keeps_no_square_matrix():
+    host = torch.randn(1, 2, 1024, 8, requires_grad=True)
+    x = host.detach().npu().requires_grad_()
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    for tensor in (host, x):
+        F.scaled_dot_product_attention(tensor, tensor, tensor, is_causal=True).square().sum().backward()
+    assert torch.npu.max_memory_allocated() - before < 1024 * 1024
+    torch.testing.assert_close(x.grad.cpu(), host.grad)
+
+
+def test_attention_gives_a_learned_mask_its_gradient():
+    x, mask = torch.randn(1, 2, 6, 8), torch.randn(6, 6, requires_grad=True)
+    grads = [
+        torch.autograd.grad(F.scaled_dot_product_attention(*[x.to(on)] * 3, mask.to(on)).square().sum(), mask)
+        for on in ("npu", "cpu")
+    ]
+    torch.testing.assert_close(*grads)
