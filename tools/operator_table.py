@@ -1,0 +1,35 @@
+"""Rewrites the operator table in docs/compatibility.md from what is registered."""
+
+from pathlib import Path
+
+from torch_npu import _C
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "compatibility.md"
+BEGIN = "<!-- operator table: written by `make docs` -->\n"
+END = "<!-- end of operator table -->\n"
+
+
+def table() -> str:
+    rows = []
+    for operator in _C._operators():
+        space, _, name = operator["name"].partition("::")
+        if space == "npu" and name.startswith("_"):
+            continue
+        implementation = "SIMD kernel" if operator["tuned"] else "plain definition"
+        if space != "npu":
+            cells = [f"`aten::{name}`", implementation, "as in PyTorch"]
+        elif operator["computes"]:
+            cells = [f"`torch_npu.{name}`", implementation, "yes" if operator["gradient"] else "no"]
+        else:
+            cells = [f"`torch_npu.{name}`", "storage formats", ""]
+        rows.append(f"| {' | '.join(cells)} |\n")
+    return "| Operator | Implementation | Gradient |\n|---|---|---|\n" + "".join(sorted(rows))
+
+
+def updated_page() -> str:
+    head, _, rest = PAGE.read_text().partition(BEGIN)
+    return head + BEGIN + table() + END + rest.partition(END)[2]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated_page())
