@@ -71,7 +71,8 @@ void check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::I
                   tensor.device(), "! Expected NPU tensor on ", device, " for argument '", name(), "' of ",
                   op.operator_name());
       // A tensor can outlive its memory: FSDP resizes storages to zero.
-      if (tensor.is_privateuseone() && plan.reads_memory && !tensor._is_zerotensor()) {
+      if (tensor.is_privateuseone() && plan.reads_memory && !tensor._is_zerotensor() &&
+          tensor.key_set().has(c10::DispatchKey::Dense)) {
         const size_t needed = extent_bytes(*tensor.unsafeGetTensorImpl());
         TORCH_CHECK(needed <= tensor.storage().nbytes(), op.operator_name(), ": argument '", name(), "' of shape ",
                     tensor.sizes(), " needs ", needed, " bytes, but its storage has ", tensor.storage().nbytes());
@@ -133,7 +134,7 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
     if (plan.replacement) {
       call_replacement(op, plan, *plan.replacement, stack);
     } else {
-      op.redispatchBoxed(c10::DispatchKeySet(engine().dispatch_key()), &stack);
+      op.redispatchBoxed(plan.kind.add(engine().dispatch_key()), &stack);
     }
   } catch (...) {
     aliases.write_back();  // as on the CPU, a failed operator may already have resized or written its outputs

@@ -29,6 +29,7 @@ struct Plan {
   size_t result_count;
   bool reads_memory;  // false for resize_, the one way to use a tensor whose storage was freed
   std::optional<c10::OperatorHandle> replacement;
+  c10::DispatchKeySet kind;  // selects the engine's sparse, quantized or nested kernel; empty for the dense one
 };
 
 }  // namespace torch_npu
