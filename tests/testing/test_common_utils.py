@@ -8,6 +8,7 @@ import torch
 
 import torch_npu
 from torch_npu.testing import common_utils as utils
+from torch_npu.testing.common_distributed import skipIfUnsupportMultiNPU
 
 
 def skips(decorator):
@@ -48,6 +49,10 @@ def test_supported_devices_on_a_class(family, skipped):
 @pytest.mark.parametrize(("version", "skipped"), [("8.1.RC1", False), ("9.0.0", False), ("9.1.0", True)])
 def test_skip_by_cann_version(version, skipped):
     assert skips(utils.SkipIfNotGteCANNVersion(version)) == skipped
+
+
+def test_skip_with_too_few_devices():
+    assert [skips(skipIfUnsupportMultiNPU(count)) for count in (1, 2, 3)] == [False, False, True]
 
 
 @pytest.mark.parametrize("present", [True, False])

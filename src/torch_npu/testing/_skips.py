@@ -66,6 +66,17 @@ class SkipIfNotGteCANNVersion(_Skip):
         return f"Only run on {self.module} {self.base_version} or later, not {found}"
 
 
+class skipIfUnsupportMultiNPU(_Skip):
+    """Run only with at least ``npu_number_needed`` devices."""
+
+    def __init__(self, npu_number_needed: int) -> None:
+        self.npu_number_needed = npu_number_needed
+
+    def _reason(self) -> str | None:
+        count = torch_npu.npu.device_count()
+        return None if count >= self.npu_number_needed else f"Only run on {self.npu_number_needed} devices, not {count}"
+
+
 class SkipIfNoLapack(_Skip):
     """Run only if PyTorch was built with LAPACK."""
 
