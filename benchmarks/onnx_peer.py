@@ -21,7 +21,7 @@ def onnx_operator(
     `None` skips an optional input. The output has the first input's dtype.
     """
     # Imported here because the environment of the torchvision comparison has neither.
-    import onnxruntime  # type: ignore[import-untyped]
+    import onnxruntime
     from onnx import TensorProto, helper
 
     types = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16, torch.int64: TensorProto.INT64}
