@@ -38,7 +38,7 @@ def _proposals() -> torch.Tensor:
 
 def _torchvision_pool(sampling_ratio: int) -> Pool:
     # Imported here because torchvision does not load beside the pinned torch.
-    from torchvision.ops import RoIAlign  # type: ignore[import-not-found]
+    from torchvision.ops import RoIAlign
 
     pool: Pool = RoIAlign(POOLED, SCALE, sampling_ratio, aligned=True)
     return pool
