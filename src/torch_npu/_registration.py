@@ -1,5 +1,6 @@
 """Makes `npu` a PyTorch device."""
 
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -7,12 +8,19 @@ import torch
 from torch.utils.backend_registration import generate_methods_for_privateuse1_backend, rename_privateuse1_backend
 
 from torch_npu import _C
+from torch_npu.npu import _legacy_types
 
 
 def register(device_module: ModuleType) -> None:
     rename_privateuse1_backend("npu")
     torch._register_device_module("npu", device_module)
+    # Otherwise `import torch.npu.amp` would run the submodule a second time under that name.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{device_module.__name__}."):
+            sys.modules[name.replace("torch_npu", "torch", 1)] = module
     _C._register()
+    torch._tensor_classes.update(_legacy_types.TENSOR_TYPES)
+    torch._storage_classes.update(_legacy_types.STORAGE_TYPES)
     generate_methods_for_privateuse1_backend(for_storage=True)
     # Lazy modules' parameters refuse every method but those listed, such as .cuda().
     uninitialized: Any = torch.nn.parameter.UninitializedParameter

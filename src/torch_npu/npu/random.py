@@ -41,6 +41,14 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
         set_rng_state(state, index)
 
 
+def _get_rng_state_offset(device: _Device = "npu") -> int:
+    return _generators[_existing_index(device)].get_offset()
+
+
+def _set_rng_state_offset(offset: int, device: _Device = "npu") -> None:
+    _generators[_existing_index(device)].set_offset(offset)
+
+
 def manual_seed(seed: int) -> None:
     """Seeds the current device."""
     _generators[_C._current_device()].manual_seed(int(seed))

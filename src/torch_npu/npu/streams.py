@@ -1,17 +1,23 @@
 """Streams and events. Work runs at once and in program order, whichever stream it is on."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torch_npu.npu._state import _lazy_init
 from torch_npu.npu.utils import _Device, _existing_index
-from torch_npu.npu.utils import device as _device_context
 
-__all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "current_stream",
+    "default_stream",
+    "is_current_stream_capturing",
+    "set_stream",
+    "stream",
+]
 
 
 class Stream(torch.Stream):
@@ -59,16 +65,39 @@ def set_stream(stream: torch.Stream | None) -> None:
         torch.accelerator.set_stream(stream)
 
 
-@contextlib.contextmanager
-def stream(stream: torch.Stream | None) -> Iterator[None]:
+class StreamContext:
     """A context in which the stream, and its device, are current. None does nothing."""
-    previous = None if stream is None else current_stream(stream.device_index)
-    with _device_context(-1 if stream is None else stream.device_index):
-        set_stream(stream)
-        try:
-            yield
-        finally:
-            set_stream(previous)
+
+    def __init__(self, stream_ctx: torch.Stream | None) -> None:
+        self.stream = stream_ctx
+        self._outer: list[tuple[Stream, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            outer = current_stream(self.stream.device), current_stream()
+            set_stream(self.stream)
+            self._outer.append(outer)
+
+    def __exit__(self, *error: object) -> None:
+        if self.stream is not None:
+            for previous in self._outer.pop():  # the second also restores the device
+                set_stream(previous)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)
+
+
+def is_current_stream_capturing() -> bool:
+    """No stream is, since graphs are not implemented."""
+    return False
+
+
+def _erase_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    """Undoes `Tensor.record_stream`, which holds no memory back here."""
+    if not isinstance(tensor, torch.Tensor) or not isinstance(stream, Stream):
+        got = f"{type(tensor).__name__} and {type(stream).__name__}"
+        raise TypeError(f"erase_stream: expected a Tensor and a torch.npu.Stream, but got {got}")
 
 
 def _sleep(cycles: int) -> None:
