@@ -1,12 +1,14 @@
 #include "bridge/aliases.h"
 
 #include "bridge/alias_pool.h"
+#include "bridge/compound/kind.h"
 #include "bridge/engine_memory.h"
 #include "formats/storage.h"
 
 namespace torch_npu {
 
 Aliases::~Aliases() {
+  compounds_.clear();
   storages_.clear();
   for (TensorPair& pair : tensors_) {
     if (!pair.written) {
@@ -16,6 +18,9 @@ Aliases::~Aliases() {
 }
 
 at::Tensor Aliases::alias(at::Tensor npu, bool written) {
+  if (!is_dense(npu)) [[unlikely]] {
+    return alias_compound(std::move(npu), written);
+  }
   for (const TensorPair& pair : tensors_) {
     if (pair.npu.is_same(npu)) {
       return pair.engine;
@@ -40,11 +45,26 @@ at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
   if (written) {
     memory.mutable_data();
   }
-  at::Tensor alias = find_private_layout(*memory.unsafeGetStorageImpl()) == nullptr
-                         ? take_alias(npu)
-                         : make_tensor_like(dense_storage(memory), engine().dispatch_key(), source);
-  storages_.push_back({memory, alias.storage(), written});
+  const bool packed = find_private_layout(*memory.unsafeGetStorageImpl()) != nullptr;
+  const uint64_t packings = packed ? packing_count(memory) : 0;
+  at::Tensor alias =
+      packed ? make_tensor_like(dense_storage(memory), engine().dispatch_key(), source) : take_alias(npu);
+  storages_.push_back({memory, alias.storage(), written, packings});
   return alias;
+}
+
+at::Tensor Aliases::alias_compound(at::Tensor npu, bool written) {
+  for (const TensorPair& pair : compounds_) {
+    if (pair.npu.is_same(npu)) {
+      return pair.engine;
+    }
+  }
+  Parts parts = split(npu);
+  for (at::Tensor& part : parts.dense) {
+    part = alias(std::move(part), written);
+  }
+  compounds_.push_back({std::move(npu), parts.assemble(parts.dense, {}), written});
+  return compounds_.back().engine;
 }
 
 void Aliases::write_back() {
@@ -71,24 +91,30 @@ void Aliases::write_back() {
       copy_geometry(alias, npu);
     }
   }
+  // Kernels also give compound tensors new parts.
+  for (const TensorPair& pair : compounds_) {
+    if (pair.written) {
+      adopt_compound(pair.engine, pair.npu);
+    }
+  }
 }
 
 // The engine storage is either an unpacked copy or has grown.
 void Aliases::write_back(StoragePair& pair) {
-  const c10::TensorImpl* furthest = nullptr;
+  c10::SmallVector<at::Tensor, 2> views;
   for (const TensorPair& tensors : tensors_) {
-    const c10::TensorImpl* alias = tensors.engine.unsafeGetTensorImpl();
-    if (tensors.written && alias->storage().is_alias_of(pair.engine) &&
-        (furthest == nullptr || extent_bytes(*alias) > extent_bytes(*furthest))) {
-      furthest = alias;
+    if (tensors.written && tensors.engine.storage().is_alias_of(pair.engine)) {
+      views.push_back(tensors.engine);
     }
   }
-  if (furthest == nullptr) {
+  if (views.empty()) {
     return;
   }
+  const auto extent = [](const at::Tensor& view) { return extent_bytes(*view.unsafeGetTensorImpl()); };
+  const c10::TensorImpl* furthest = std::ranges::max_element(views, {}, extent)->unsafeGetTensorImpl();
   Layout* layout = find_layout(*pair.npu.unsafeGetStorageImpl());
   if (layout != nullptr && is_private(layout->format) && extent_bytes(*furthest) <= layout->dense_bytes()) {
-    store_dense(pair.engine, *layout, pair.npu);
+    store_views(views, pair.packings, *layout, pair.npu);
     return;
   }
   // What was written no longer fits the old memory or the blocked shape, so the storage becomes the dense one.
@@ -99,13 +125,16 @@ void Aliases::write_back(StoragePair& pair) {
 }
 
 at::Tensor Aliases::adopt(at::Tensor result) {
+  if (!is_dense(result)) [[unlikely]] {
+    const auto own =
+        std::ranges::find_if(compounds_, [&](const TensorPair& pair) { return pair.engine.is_same(result); });
+    return own != compounds_.end() ? own->npu : adopt_compound(std::move(result), {});
+  }
   for (const TensorPair& pair : tensors_) {
     if (pair.engine.is_same(result)) {
       return pair.npu;
     }
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested(),
-                              "sparse, quantized, nested and mkldnn tensors are not implemented on npu");
   c10::TensorImpl& source = *result.unsafeGetTensorImpl();
   const c10::Storage& memory = source.storage();
   for (const StoragePair& pair : storages_) {
@@ -125,7 +154,24 @@ at::Tensor Aliases::adopt(at::Tensor result) {
   return result;
 }
 
+at::Tensor Aliases::adopt_compound(at::Tensor source, at::Tensor target) {
+  Parts parts = split(source);
+  source.reset();  // or its parts would all count as shared
+  for (at::Tensor& part : parts.dense) {
+    part = adopt(std::move(part));
+    // A copy between devices hands the scales of a quantized source to the destination.
+    if (part.device().index() != index_) {
+      part = part.to(c10::Device(part.device().type(), index_));
+    }
+  }
+  return parts.assemble(parts.dense, std::move(target));
+}
+
 bool Aliases::stands_for_npu(const at::Tensor& tensor) const {
+  if (!is_dense(tensor)) [[unlikely]] {
+    return std::ranges::any_of(compounds_, [&](const TensorPair& pair) { return pair.engine.is_same(tensor); }) ||
+           stands_for_npu(split(tensor).dense.front());
+  }
   return std::ranges::any_of(tensors_, [&](const TensorPair& pair) { return pair.engine.is_alias_of(tensor); });
 }
 

@@ -4,11 +4,13 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include <vector>
+
 namespace torch_npu {
 
 // Each call has aliases of its own: relabelling the caller's tensors would break under exceptions and threads.
 // Arguments that share a storage, or are one tensor, still do as aliases, so PyTorch's overlap checks hold.
-// Needs an EngineScope.
+// A compound tensor is aliased part by part. Needs an EngineScope.
 class Aliases {
  public:
   explicit Aliases(c10::DeviceIndex index) : index_(index) {}
@@ -33,6 +35,7 @@ class Aliases {
     c10::Storage npu;
     c10::Storage engine;
     bool written;
+    uint64_t packings;  // of a private format: its packing_count when it was unpacked
   };
 
   struct TensorPair {
@@ -42,11 +45,16 @@ class Aliases {
   };
 
   at::Tensor make_alias(const at::Tensor& npu, bool written);
+  at::Tensor alias_compound(at::Tensor npu, bool written);
   void write_back(StoragePair& pair);
+
+  // Makes `target`, or a new tensor if it is undefined, the npu form of the compound engine tensor `source`.
+  at::Tensor adopt_compound(at::Tensor source, at::Tensor target);
 
   c10::DeviceIndex index_;
   c10::SmallVector<StoragePair, 4> storages_;
-  c10::SmallVector<TensorPair, 4> tensors_;
+  c10::SmallVector<TensorPair, 4> tensors_;  // dense ones, the parts of compounds among them
+  std::vector<TensorPair> compounds_;
 };
 
 }  // namespace torch_npu

@@ -1,5 +1,10 @@
 #include "bridge/engine_memory.h"
 
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <shared_mutex>
+
 #include "formats/storage.h"
 
 namespace torch_npu {
@@ -28,6 +33,39 @@ c10::DataPtr copy_memory(const c10::Storage& source, c10::DeviceIndex index, siz
   return copy.set_data_ptr({});
 }
 
+// Packing rewrites a whole storage, so it must not overlap another packing or an unpacking, even for disjoint views.
+// The lock is held for the conversion only, never while an operator runs or another such lock is held.
+struct Packing {
+  std::shared_mutex mutex;
+  std::atomic<uint64_t> count = 0;
+};
+
+// Storages share a small table, so that dense ones carry no lock.
+Packing& packing_of(const c10::Storage& npu) {
+  static auto* const table = new std::array<Packing, 61>();
+  return (*table)[reinterpret_cast<uintptr_t>(npu.unsafeGetStorageImpl()) % table->size()];
+}
+
+c10::Storage unpacked_copy(const Layout& layout, const c10::Storage& npu) {
+  c10::Storage alias = alias_storage(npu);
+  const size_t bytes = npu.nbytes();
+  c10::Storage dense(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), alias.allocator(), npu.resizable());
+  unpack(layout, bytes_of(std::move(alias), bytes), bytes_of(dense, bytes));
+  bytes_of(dense, bytes - layout.dense_bytes(), layout.dense_bytes()).zero_();
+  return dense;
+}
+
+void store_whole(const c10::Storage& dense, const Layout& layout, const c10::Storage& npu) {
+  const at::Tensor from = bytes_of(dense, layout.dense_bytes());
+  const at::Tensor to = bytes_of(alias_storage(npu), layout.stored_bytes());
+  if (is_private(layout.format)) {
+    pack(layout, from, to);
+  } else {
+    to.copy_(from);
+  }
+  ++packing_of(npu).count;
+}
+
 }  // namespace
 
 c10::Storage alias_storage(const c10::Storage& npu) {
@@ -47,26 +85,37 @@ bool is_alias_of(const c10::Storage& alias, const c10::Storage& npu) {
 }
 
 c10::Storage dense_storage(const c10::Storage& npu) {
-  c10::Storage alias = alias_storage(npu);
   const Layout* layout = find_private_layout(*npu.unsafeGetStorageImpl());
   if (layout == nullptr) {
-    return alias;
+    return alias_storage(npu);
   }
-  const size_t bytes = npu.nbytes();
-  c10::Storage dense(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), alias.allocator(), npu.resizable());
-  unpack(*layout, bytes_of(std::move(alias), bytes), bytes_of(dense, bytes));
-  bytes_of(dense, bytes - layout->dense_bytes(), layout->dense_bytes()).zero_();
-  return dense;
+  const std::shared_lock lock(packing_of(npu).mutex);
+  return unpacked_copy(*layout, npu);
 }
 
 void store_dense(const c10::Storage& dense, const Layout& layout, const c10::Storage& npu) {
-  const at::Tensor from = bytes_of(dense, layout.dense_bytes());
-  const at::Tensor to = bytes_of(alias_storage(npu), layout.stored_bytes());
-  if (is_private(layout.format)) {
-    pack(layout, from, to);
-  } else {
-    to.copy_(from);
+  const std::unique_lock lock(packing_of(npu).mutex);
+  store_whole(dense, layout, npu);
+}
+
+uint64_t packing_count(const c10::Storage& npu) { return packing_of(npu).count; }
+
+void store_views(c10::ArrayRef<at::Tensor> views, uint64_t packings, const Layout& layout, const c10::Storage& npu) {
+  const std::unique_lock lock(packing_of(npu).mutex);
+  if (packing_count(npu) == packings) {
+    store_whole(views.front().storage(), layout, npu);
+    return;
   }
+  const c10::Storage current = unpacked_copy(layout, npu);
+  for (at::Tensor view : views) {
+    for (int64_t dim = 0; dim < view.dim(); ++dim) {
+      if (view.stride(dim) == 0 && view.size(dim) > 1) {
+        view = view.narrow(dim, 0, 1);  // fill_ writes expanded views, but copy_ refuses them
+      }
+    }
+    make_tensor_like(current, engine().dispatch_key(), *view.unsafeGetTensorImpl()).copy_(view);
+  }
+  store_whole(current, layout, npu);
 }
 
 c10::DataPtr adopt_memory(const c10::Storage& source, c10::DeviceIndex index, bool may_take) {

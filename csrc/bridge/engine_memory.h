@@ -33,6 +33,13 @@ c10::Storage dense_storage(const c10::Storage& npu);
 // Writes the dense engine storage `dense` into `npu`, laid out as `layout`.
 void store_dense(const c10::Storage& dense, const Layout& layout, const c10::Storage& npu);
 
+// A number that changes whenever `npu` is packed, and now and then when another storage is.
+uint64_t packing_count(const c10::Storage& npu);
+
+// Writes `views`, of one unpacked copy of `npu`, back into it. `packings` is its packing_count from before that copy
+// was made: if another thread has written since, the rest of the copy is stale and is not stored.
+void store_views(c10::ArrayRef<at::Tensor> views, uint64_t packings, const Layout& layout, const c10::Storage& npu);
+
 // The bytes of the engine storage `source` as memory of npu:`index`: taken from it if `may_take` and they are
 // workspace, else copied.
 c10::DataPtr adopt_memory(const c10::Storage& source, c10::DeviceIndex index, bool may_take);

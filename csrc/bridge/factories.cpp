@@ -22,7 +22,7 @@ at::Tensor fill_if_deterministic(at::Tensor tensor) {
 }
 
 at::Tensor allocate(size_t bytes, at::ScalarType dtype, c10::DeviceIndex index) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!c10::isQIntType(dtype), "quantized tensors are not implemented on npu");
+  TORCH_CHECK_NOT_IMPLEMENTED(!c10::isQIntType(dtype), "quantized tensors have no storage formats");
   return make_tensor(allocate_storage(index, bytes), kKey, c10::scalarTypeToTypeMeta(dtype));
 }
 
@@ -82,7 +82,7 @@ c10::DeviceIndex factory_device(const char* op, std::optional<at::Layout> layout
   const at::Device target = device.value_or(at::Device(kNpu));
   TORCH_CHECK(target.is_privateuseone(), op, ": Expected NPU tensor options, but got the device ", target);
   TORCH_CHECK_NOT_IMPLEMENTED(c10::layout_or_default(layout) == at::kStrided, op,
-                              ": only strided tensors are implemented on npu");
+                              ": expected the strided layout, but got ", c10::layout_or_default(layout));
   TORCH_CHECK(!pin_memory.value_or(false), op, ": only dense CPU tensors can be pinned");
   return resolve_device(target.index());
 }

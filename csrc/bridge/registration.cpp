@@ -1,72 +1,170 @@
 // Which operators cross the bridge.
+#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <array>
 #include <map>
 
 #include "bridge/bridge.h"
+#include "bridge/compound/kernels.h"
 
 namespace torch_npu {
 namespace {
+
+using c10::DispatchKey;
+using torch::CppFunction;
+using torch::jit::Stack;
 
 // Composite operators that choose a path by device, and would choose one that the engine lacks or a slower one.
 // copy_ is here because its own hook, _copy_from, would see conjugate and negative views only as temporary copies.
 constexpr std::array<std::string_view, 4> kWholeComposites = {"aten::copy_", "aten::convolution", "aten::_convolution",
                                                               "aten::convolution_backward"};
 
+// The reverse: CPU kernels that only call other operators. On the engine their matrix products would miss ours.
+constexpr std::array<std::string_view, 2> kPortable = {"aten::_native_multi_head_attention",
+                                                       "aten::_transformer_encoder_layer_fwd"};
+
+template <auto kRun>
 class BridgeKernel final : public c10::OperatorKernel {
  public:
   explicit BridgeKernel(Plan plan) : plan_(std::move(plan)) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
-    run_on_engine(op, plan_, *stack);
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    kRun(op, plan_, *stack);
   }
 
  private:
   Plan plan_;
 };
 
+// Runs a kernel that is registered for the CPU, but suits any device, on the npu tensors themselves.
+class PortableKernel final : public c10::OperatorKernel {
+ public:
+  explicit PortableKernel(DispatchKey cpu_key) : cpu_key_(cpu_key) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    const c10::OptionalDeviceGuard guard(named_device(torch::jit::last(*stack, op.schema().arguments().size())));
+    op.redispatchBoxed(c10::DispatchKeySet(cpu_key_), stack);
+  }
+
+ private:
+  // The npu of a device argument, else that of the first tensor. Sparse tensors are made on the current device.
+  static std::optional<c10::Device> named_device(c10::ArrayRef<c10::IValue> arguments) {
+    std::optional<c10::Device> found;
+    for (const c10::IValue& argument : arguments) {
+      if (argument.isDevice() && argument.toDevice().is_privateuseone()) {
+        return argument.toDevice();
+      }
+      if (!found && argument.isTensor() && argument.toTensor().is_privateuseone()) {
+        found = argument.toTensor().device();
+      }
+    }
+    return found;
+  }
+
+  DispatchKey cpu_key_;
+};
+
+template <class Kernel, class Argument>
+CppFunction kernel_of(Argument argument) {
+  return CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(std::move(argument)));
+}
+
+DispatchKey cpu_key(const Kind& kind) {
+  return c10::toRuntimePerBackendFunctionalityKey(kind.functionality, c10::BackendComponent::CPUBit);
+}
+
+DispatchKey npu_key(const Kind& kind) {
+  return c10::toRuntimePerBackendFunctionalityKey(kind.functionality, c10::BackendComponent::PrivateUse1Bit);
+}
+
+bool is_listed(const c10::OperatorHandle& op, std::span<const std::string_view> names) {
+  return std::ranges::count(names, op.operator_name().name) > 0;
+}
+
+bool is_view(const c10::OperatorHandle& op) {
+  return std::ranges::any_of(op.schema().returns(), [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  });
+}
+
 // The CPU's kernels are the list of operators that have no device-independent definition.
-bool crosses_bridge(const c10::OperatorHandle& op) {
+bool needs_dense_kernel(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
-  if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
+  if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
     return false;
   }
   if (name.starts_with("npu::")) {
-    return op.hasKernelForDispatchKey(c10::DispatchKey::Meta);
+    return op.hasKernelForDispatchKey(DispatchKey::Meta);
   }
   return name.starts_with("aten::") &&
-         (op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || find_replacement(op.schema()).has_value() ||
-          (op.operator_name().overload_name.empty() && std::ranges::count(kWholeComposites, name) > 0));
+         (op.hasKernelForDispatchKey(DispatchKey::CPU) || find_replacement(op.schema()).has_value() ||
+          (op.operator_name().overload_name.empty() && is_listed(op, kWholeComposites)));
 }
 
-// Catches other libraries' operators, such as torchvision's, whenever they are loaded.
-void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "The operator '", op.operator_name(),
+bool needs_kernel(const c10::OperatorHandle& op, const Kind& kind) {
+  return op.operator_name().name.starts_with("aten::") && op.hasKernelForDispatchKey(cpu_key(kind)) &&
+         !op.hasKernelForDispatchKey(npu_key(kind));
+}
+
+// The fallbacks catch other libraries' operators, such as torchvision's, whenever they are loaded.
+void dense_fallback(const c10::OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(DispatchKey::CPU), "The operator '", op.operator_name(),
                               "' is not implemented on npu");
   run_on_engine(op, Plan(op), *stack);
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }
+class CompoundFallback final : public c10::OperatorKernel {
+ public:
+  explicit CompoundFallback(const Kind* kind) : kind_(*kind) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(cpu_key(kind_)), "The operator '", op.operator_name(),
+                                "' is not implemented on npu for ", kind_.name, " tensors");
+    run_compound_on_engine(op, plan_for(op, kind_), *stack);
+  }
+
+ private:
+  const Kind& kind_;
+};
+
+torch::Library& library(const std::string& space, DispatchKey key) {
+  // Never destroyed: a library takes its kernels with it.
+  static auto* const libraries = new std::map<std::pair<std::string, DispatchKey>, torch::Library>();
+  return libraries->try_emplace({space, key}, torch::Library::IMPL, space, key, __FILE__, __LINE__).first->second;
+}
+
+void install(const c10::OperatorName& name, DispatchKey key, CppFunction kernel) {
+  library(name.name.substr(0, name.name.find("::")), key).impl(c10::toString(name).c_str(), std::move(kernel));
+}
 
 }  // namespace
 
-// The fallback alone is not enough: a composite kernel, which structured operators also have, would win over it.
+// The fallbacks alone are not enough: a composite kernel, which structured operators also have, would win over them.
 void register_bridge() {
-  // Never destroyed: a library takes its kernels with it.
-  static auto* const libraries = new std::map<std::string, torch::Library>();
+  library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<&dense_fallback>());
+  for (const Kind* kind : kKinds) {
+    library("_", npu_key(*kind)).fallback(kernel_of<CompoundFallback>(kind));
+  }
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    if (!op || !crosses_bridge(*op)) {
+    if (!op) {
       continue;
     }
-    const std::string space = name.name.substr(0, name.name.find("::"));
-    torch::Library& library =
-        libraries->try_emplace(space, torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1, __FILE__, __LINE__)
-            .first->second;
-    library.impl(c10::toString(name).c_str(),
-                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BridgeKernel>(Plan(*op))));
+    if (needs_dense_kernel(*op)) {
+      install(name, DispatchKey::PrivateUse1,
+              is_listed(*op, kPortable) ? kernel_of<PortableKernel>(DispatchKey::CPU)
+                                        : kernel_of<BridgeKernel<run_on_engine>>(Plan(*op)));
+    }
+    for (const Kind* kind : kKinds) {
+      if (needs_kernel(*op, *kind)) {
+        install(name, npu_key(*kind),
+                is_view(*op) || is_listed(*op, kind->portable)
+                    ? kernel_of<PortableKernel>(cpu_key(*kind))
+                    : kernel_of<BridgeKernel<run_compound_on_engine>>(plan_for(*op, *kind)));
+      }
+    }
   }
 }
 

@@ -162,8 +162,8 @@ def test_an_alias_keeps_its_memory_alive():
 def test_missing_operators_and_layouts_say_so():
     with pytest.raises(NotImplementedError, match=r"_cslt_compress.*npu"):
         torch._cslt_compress(npu(1.0))
-    with pytest.raises(NotImplementedError, match="sparse"):
-        npu(1.0).to_sparse()
+    with pytest.raises(NotImplementedError, match="[Mm]kldnn"):
+        npu(1.0).to_mkldnn()
 
 
 def test_observers_see_backward_and_format_casts():
