@@ -3,6 +3,7 @@
 #include <ATen/native/Resize.h>
 
 #include "bridge/aliases.h"
+#include "bridge/blocked_operands.h"
 #include "bridge/engine_memory.h"
 #include "bridge/observer.h"
 #include "formats/storage.h"
@@ -104,11 +105,20 @@ void alias_arguments(const Plan& plan, c10::IValue* arguments, c10::DeviceIndex 
   }
 }
 
-// Runs our functional operator in place of PyTorch's, and copies its results into any out= arguments.
+// Runs our functional operator in place of PyTorch's, and copies its results into any arguments that it writes.
 void call_replacement(const c10::OperatorHandle& op, const Plan& plan, const c10::OperatorHandle& ours, Stack& stack) {
   const size_t out_count = plan.argument_count - ours.schema().arguments().size();
+  const at::Tensor self = op.operator_name().name.ends_with('_')
+                              ? torch::jit::peek(stack, 0, plan.argument_count).toTensor()
+                              : at::Tensor();
   const Stack outs = torch::jit::pop(stack, out_count);
   ours.redispatchBoxed(c10::DispatchKeySet(engine().dispatch_key()), &stack);
+  if (self.defined()) {
+    const at::Tensor& result = stack.back().toTensor();
+    TORCH_CHECK(self.sizes() == result.sizes(), op.operator_name(), ": expected self to have the result's shape ",
+                result.sizes(), ", but got ", self.sizes());
+    stack.back() = self.copy_(result);
+  }
   for (size_t i = 0; i < out_count; ++i) {
     c10::IValue& slot = torch::jit::peek(stack, i, out_count);
     const at::Tensor& out = outs[i].toTensor();
@@ -131,7 +141,7 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   Aliases aliases(index);
   alias_arguments(plan, arguments, index, aliases);
   try {
-    if (plan.replacement) {
+    if (plan.replacement && plan.kind.empty()) {
       call_replacement(op, plan, *plan.replacement, stack);
     } else {
       op.redispatchBoxed(plan.kind.add(engine().dispatch_key()), &stack);
@@ -154,7 +164,10 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
 }  // namespace
 
 void run_on_engine(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
-  observe(op, stack, [&] { cross(op, plan, stack); });
+  observe(op, stack, [&] {
+    const BlockedProduct* blocked = plan.right_matrix ? as_blocked_product(op, *plan.right_matrix, stack) : nullptr;
+    blocked != nullptr ? cross(blocked->op, blocked->plan, stack) : cross(op, plan, stack);
+  });
 }
 
 }  // namespace torch_npu

@@ -1,5 +1,7 @@
 #include "bridge/plan.h"
 
+#include "bridge/blocked_operands.h"
+
 namespace torch_npu {
 namespace {
 
@@ -26,7 +28,8 @@ std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& s
   if (!schema.name().starts_with("aten::")) {
     return std::nullopt;
   }
-  auto ours = c10::Dispatcher::singleton().findSchema({"_npu_" + schema.name(), ""});
+  const std::string functional = schema.name().substr(0, schema.name().find_last_not_of('_') + 1);
+  auto ours = c10::Dispatcher::singleton().findSchema({"_npu_" + functional, ""});
   const auto inputs = std::ranges::count_if(schema.arguments(), [](const auto& each) { return !each.is_out(); });
   const auto same_name = [](const c10::Argument& a, const c10::Argument& b) { return a.name() == b.name(); };
   const bool matches = ours && std::ranges::equal(c10::ArrayRef(schema.arguments()).slice(0, inputs),
@@ -38,7 +41,8 @@ Plan::Plan(const c10::OperatorHandle& op)
     : argument_count(op.schema().arguments().size()),
       result_count(op.schema().returns().size()),
       reads_memory(op.schema().name() != "aten::resize_"),
-      replacement(find_replacement(op.schema())) {
+      replacement(find_replacement(op.schema())),
+      right_matrix(find_right_matrix(op.schema())) {
   for (size_t i = 0; i < argument_count; ++i) {
     const c10::Argument& argument = op.schema().arguments()[i];
     if (holds(argument.type(), c10::TypeKind::TensorType)) {

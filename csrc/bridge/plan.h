@@ -8,8 +8,8 @@
 
 namespace torch_npu {
 
-// The operator of ours that runs instead of PyTorch's on this device: `_npu_aten::name` replaces `aten::name` and
-// its out= overloads. It is the functional form, so it takes fewer arguments than those.
+// The operator of ours that runs instead of PyTorch's on this device: `_npu_aten::name` replaces `aten::name`, its
+// in-place form and its out= overloads. It is the functional form, so it takes fewer arguments than the last.
 std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& schema);
 
 struct Plan {
@@ -29,6 +29,7 @@ struct Plan {
   size_t result_count;
   bool reads_memory;  // false for resize_, the one way to use a tensor whose storage was freed
   std::optional<c10::OperatorHandle> replacement;
+  std::optional<size_t> right_matrix;  // of a product, which can read FRACTAL_NZ in place
   c10::DispatchKeySet kind;  // selects the engine's sparse, quantized or nested kernel; empty for the dense one
 };
 

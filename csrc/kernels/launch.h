@@ -19,6 +19,16 @@ Isa widest_isa();
 // The widest that the machine has, unless ATEN_CPU_CAPABILITY asks for less.
 Isa active_isa();
 
+// What decides whether PyTorch's own products are the faster ones.
+struct Processor {
+  bool amd;
+  bool bf16_products;  // AVX-512 BF16, which every processor with AMX has too
+  bool fp16_products;  // AMX-FP16
+};
+
+// Instructions that ATEN_CPU_CAPABILITY rules out count as missing.
+const Processor& processor();
+
 template <Isa kVariant, class Task>
 void run(const Task& task);
 

@@ -45,6 +45,16 @@ class Operator {
   std::string name_;
 };
 
+// Replaces an ATen operator, such as at::_ops::mm, on the CPU engine alone. ATen's is the definition.
+template <class Aten, auto kTuned>
+bool tune_aten() {
+  return Operator(std::string("_npu_aten::") + Aten::schema_str)
+      .shapes<Aten::call>()
+      .template plain<Aten::call>()
+      .template cpu<kTuned>()
+      .done();
+}
+
 // For an operator that is defined elsewhere.
 bool register_gradient(const std::string& name, Gradient gradient);
 

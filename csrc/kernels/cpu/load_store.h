@@ -146,10 +146,10 @@ NPU_INLINE void store(T* to, Vec v, int64_t count) {
 #endif
 }
 
-// Asks for the line a page further on, which need not exist.
-NPU_INLINE void prefetch_ahead(const void* address) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));  // NOLINT(performance-no-int-to-ptr)
+// Asks for the line `bytes` further on, which need not exist.
+NPU_INLINE void prefetch_ahead(const void* address, int64_t bytes = 4096) {
+  const uintptr_t target = reinterpret_cast<uintptr_t>(address) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(target));  // NOLINT(performance-no-int-to-ptr)
 }
 
 NPU_INLINE Ints load_ints(const int32_t* from) {

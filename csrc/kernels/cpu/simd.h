@@ -94,19 +94,43 @@ NPU_INLINE float sum_lanes(Vec v) {
   }
 }
 
-// Transposes a square of kLanes vectors by log2(kLanes) perfect shuffles.
+// Within each group of four lanes, interleaves runs of kWidth lanes from the low (0) or high (1) halves of a and b.
+template <int kWidth, int kHalf>
+struct ZipInGroups {
+  static constexpr int lane(int i) {
+    return i / 4 * 4 + 2 * kHalf + (kWidth == 1 ? i % 4 / 2 : i % 2) + i / kWidth % 2 * kLanes;
+  }
+};
+
+// The even (0) or odd (1) groups of four lanes of a, then of b.
+template <int kParity>
+struct UnzipGroups {
+  static constexpr int lane(int i) { return (i / 4 * 2 + kParity) * 4 + i % 4; }
+};
+
+// Transposes a square of kLanes vectors: first its 4 x 4 parts, then their places. Each shuffle is one instruction.
 NPU_INLINE void transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 4
-  for (int64_t step = 1; step < kLanes; step *= 2) {
-    Vec zipped[kLanes];
+  for (Vec* r = rows; r < rows + kLanes; r += 4) {
+    const Vec low[2] = {shuffle<ZipInGroups<1, 0>>(r[0], r[1]), shuffle<ZipInGroups<1, 0>>(r[2], r[3])};
+    const Vec high[2] = {shuffle<ZipInGroups<1, 1>>(r[0], r[1]), shuffle<ZipInGroups<1, 1>>(r[2], r[3])};
+    r[0] = shuffle<ZipInGroups<2, 0>>(low[0], low[1]);
+    r[1] = shuffle<ZipInGroups<2, 1>>(low[0], low[1]);
+    r[2] = shuffle<ZipInGroups<2, 0>>(high[0], high[1]);
+    r[3] = shuffle<ZipInGroups<2, 1>>(high[0], high[1]);
+  }
+#pragma GCC unroll 2
+  for (int64_t step = 4; step < kLanes; step *= 2) {
+    Vec moved[kLanes];
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + kLanes / 2]);
+      const int64_t first = i / 4 * 8 + i % 4;
+      moved[i] = shuffle<UnzipGroups<0>>(rows[first], rows[first + 4]);
+      moved[i + kLanes / 2] = shuffle<UnzipGroups<1>>(rows[first], rows[first + 4]);
     }
 #pragma GCC unroll 16
     for (int64_t i = 0; i < kLanes; ++i) {
-      rows[i] = zipped[i];
+      rows[i] = moved[i];
     }
   }
 }

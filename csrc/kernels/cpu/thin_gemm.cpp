@@ -1,0 +1,178 @@
+// With few rows there is too little arithmetic to pay for panels. b is read once, where it lies and in the order in
+// which it is stored, and widened in registers.
+#include "kernels/cpu/gemm_core.h"
+
+namespace torch_npu::kernels {
+namespace {
+
+// Rows of a that one pass serves. Further passes find their part of b in the cache.
+constexpr int64_t kPassRows = kIsa == Isa::kAvx512 ? 8 : 4;
+
+// The floats of partial sums that a thread keeps, which leaves half of the first-level cache to a and b.
+constexpr int64_t kSums = 4096;
+
+// A thread's view of one product. `a` is widened, with rows `a_stride` apart and padded with zeros to whole vectors.
+template <class T>
+struct Operands {
+  const float* a;
+  int64_t a_stride;
+  int64_t m;
+  Lines<T> b;
+};
+
+// The lines of b are its columns. Each output is a dot product, whose lanes are kept apart until the end:
+// lanes[row][column] is a vector.
+template <int64_t kRows, int64_t kColumns, class T>
+NPU_INLINE void dot_tile(const Operands<T> x, const float* a, const Block part, Vec* lanes, int64_t stride) {
+  Vec tile[kRows][kColumns] = {};
+  const int64_t ahead = x.b.run_stride == kRun ? 1024 : 512;
+  for_each_vector(part.rows, [&](int64_t p, int64_t count) {
+    const T* b = x.b.at(part.first_column, part.first_row + p);
+    Vec right[kColumns];
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kColumns; ++j) {
+      prefetch_ahead(b + j * x.b.line_stride, ahead);
+      right[j] = load(b + j * x.b.line_stride, count);
+    }
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i) {
+      const Vec left = load(a + i * x.a_stride + part.first_row + p);
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kColumns; ++j) {
+        tile[i][j] += left * right[j];
+      }
+    }
+  });
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kColumns; ++j) {
+      lanes[i * stride + j] += tile[i][j];
+    }
+  }
+}
+
+// The lines of b are its rows, which are scaled and added. `part.columns` is at most kVectors vectors.
+template <int64_t kRows, int64_t kVectors, class T>
+NPU_INLINE void scale_tile(const Operands<T> x, const float* a, const Block part, float* sums, int64_t stride) {
+  Vec tile[kRows][kVectors] = {};
+  const T* b[kVectors];
+#pragma GCC unroll 4
+  for (int64_t j = 0; j < kVectors; ++j) {
+    b[j] = x.b.at(part.first_row, part.first_column + j * kLanes);
+  }
+  for (int64_t p = 0; p < part.rows; ++p) {
+    Vec right[kVectors];
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kVectors; ++j) {
+      prefetch_ahead(b[j] + p * x.b.line_stride, 512);
+      right[j] = load(b[j] + p * x.b.line_stride, kVectors == 1 ? part.columns : kLanes);
+    }
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i) {
+      const Vec left = splat(a[i * x.a_stride + part.first_row + p]);
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kVectors; ++j) {
+        tile[i][j] += left * right[j];
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kVectors; ++j) {
+      float* to = sums + i * stride + j * kLanes;
+      store(to, load(to) + tile[i][j]);
+    }
+  }
+}
+
+// Adds a times `part` of b to `sums`, whose rows are `stride` sums apart. A pass covers a tile's width of columns.
+template <int64_t kRows, class T>
+[[gnu::noinline, gnu::flatten]] void multiply_part(const Operands<T> x, const Block part, float* sums, int64_t stride) {
+  constexpr int64_t kWidth = kRows * 4 <= kPassRows * 2 ? 4 : 3;
+  const auto sweep = [&](int64_t columns, int64_t& done, int64_t least, const auto& tile) {
+    for (; done + least <= part.columns; done += columns) {
+      for (int64_t row = 0; row < x.m; row += kRows) {
+        const int64_t width = least == columns ? columns : smaller(columns, part.columns - done);
+        tile(x.a + row * x.a_stride, Block{part.first_row, part.rows, part.first_column + done, width},
+             row * stride + done);
+      }
+    }
+  };
+  int64_t done = 0;
+  if (x.b.transposed) {
+    auto* lanes = reinterpret_cast<Vec*>(sums);
+    sweep(kWidth, done, kWidth,
+          [&](const float* a, Block tile, int64_t at) { dot_tile<kRows, kWidth>(x, a, tile, lanes + at, stride); });
+    sweep(1, done, 1,
+          [&](const float* a, Block tile, int64_t at) { dot_tile<kRows, 1>(x, a, tile, lanes + at, stride); });
+  } else {
+    sweep(kWidth * kLanes, done, kWidth * kLanes,
+          [&](const float* a, Block tile, int64_t at) { scale_tile<kRows, kWidth>(x, a, tile, sums + at, stride); });
+    sweep(kLanes, done, 1,
+          [&](const float* a, Block tile, int64_t at) { scale_tile<kRows, 1>(x, a, tile, sums + at, stride); });
+  }
+}
+
+// How b is walked: the columns that one piece of work owns, and the depth of each sweep over them. Either way a few
+// long stretches of memory are read side by side.
+struct Walk {
+  Walk(const Gemm& task, int64_t rows) {
+    constexpr int64_t kWholeTiles = 12;
+    const bool dense = task.b.run_stride == kRun;
+    const int64_t unit = task.b.transposed ? kWholeTiles : kWholeTiles * kLanes;
+    const int64_t fitting = kSums / rows / (task.b.transposed ? kLanes : 1);
+    const int64_t pieces = round_up(divide_up(task.n, fitting), task.batch == 1 ? thread_count() : 1);
+    columns = round_up(divide_up(task.n, pieces), unit);
+    depth = task.b.transposed == dense ? 8192 : dense ? 8 : 8 * kRun;
+  }
+
+  int64_t columns;
+  int64_t depth;
+};
+
+}  // namespace
+
+template <>
+void run<kIsa>(const ThinGemm& task) {
+  // Passes are of equal height, so the last may have a row of padding.
+  const int64_t passes = divide_up(task.m, kPassRows);
+  const int64_t pass_rows = divide_up(task.m, passes);
+  const int64_t rows = passes * pass_rows;
+  const Walk walk(task, rows);
+  const int64_t pieces = divide_up(task.n, walk.columns);
+  const int64_t a_stride = round_up(task.k, 32) + 16;
+  const int64_t sum_count = rows * walk.columns * (task.b.transposed ? kLanes : 1);
+  const PerThread<float> all_left(task.batch * pieces, rows * a_stride);
+  const PerThread<float> all_sums(task.batch * pieces, sum_count);
+  with_element_type(task.dtype, [&]<class T>(T) {
+    parallel_for(task.batch * pieces, walk.columns * task.k, [&](int64_t begin, int64_t end) {
+      float* left = all_left.mine();
+      float* sums = all_sums.mine();
+      std::memset(left + task.m * a_stride, 0, (rows - task.m) * a_stride * sizeof(float));
+      for (int64_t piece = begin; piece < end; ++piece) {
+        const int64_t index = piece / pieces;
+        const int64_t first = piece % pieces * walk.columns;
+        const int64_t columns = smaller(walk.columns, task.n - first);
+        if (piece == begin || first == 0) {
+          widen_block(Lines<T>(task.a, index), {0, task.m, 0, task.k},
+                      [=](int64_t row, int64_t column) { return left + row * a_stride + column; });
+        }
+        std::memset(sums, 0, sum_count * sizeof(float));
+        const Operands<T> x{left, a_stride, task.m, {task.b, index}};
+        for (int64_t p = 0; p < task.k; p += walk.depth) {
+          with_constant<kPassRows>(pass_rows, [&](auto height) {
+            multiply_part<height>(x, {p, smaller(walk.depth, task.k - p), first, columns}, sums, walk.columns);
+          });
+        }
+        for (int64_t i = 0; task.b.transposed && i < task.m * walk.columns; ++i) {
+          sums[i] = sum_lanes(load(sums + i * kLanes));
+        }
+        finish_block<T>(task, index, {0, task.m, first, columns}, sums, walk.columns);
+      }
+    });
+  });
+}
+
+}  // namespace torch_npu::kernels
