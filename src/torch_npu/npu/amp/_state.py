@@ -1,0 +1,33 @@
+"""The autocast functions of the device module. The state is PyTorch's, and each thread has its own."""
+
+import torch
+
+from torch_npu.npu.utils import is_bf16_supported
+
+__all__ = [
+    "get_amp_supported_dtype",
+    "get_autocast_dtype",
+    "is_autocast_enabled",
+    "set_autocast_dtype",
+    "set_autocast_enabled",
+]
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, *([torch.bfloat16] if is_bf16_supported() else []), torch.float32]
+
+
+def is_autocast_enabled() -> bool:
+    return torch.is_autocast_enabled("npu")
+
+
+def set_autocast_enabled(enable: bool) -> None:
+    torch.set_autocast_enabled("npu", enable)
+
+
+def get_autocast_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("npu")
+
+
+def set_autocast_dtype(dtype: torch.dtype) -> None:
+    torch.set_autocast_dtype("npu", dtype)
