@@ -37,6 +37,9 @@ class OperatorBackward final : public torch::autograd::Node {
     for (const size_t i : gradient_.saved_results) {
       results_[i] = SavedVariable(results[i].toTensor(), /*is_output=*/true);
     }
+    for (const auto& [argument, result] : gradient_.resolved_arguments) {
+      constants_[argument] = results[result];
+    }
   }
 
   // npu::npu_rms_norm gives NpuRmsNormBackward0, as PyTorch names its own nodes.

@@ -26,6 +26,9 @@ struct Gradient {
 
   // Tensor arguments that the formula needs only the sizes of, and is given as a list of them.
   std::vector<size_t> sizes_only{};
+
+  // Pairs of an argument that the operator settles, such as a seed, and the result that backward is given in its place.
+  std::vector<std::pair<size_t, size_t>> resolved_arguments{};
 };
 
 torch::CppFunction autograd_kernel(Gradient gradient);
