@@ -132,6 +132,43 @@ def gru_cell_backward(dtype):
     return [(normal((3, 5), dtype), normal((3, 25), dtype), has_bias) for has_bias in (True, False)]
 
 
+def geglu(dtype):
+    return [(normal((3, 74), dtype), -1, 1, False), (normal((4, 3), dtype), 0, 0, True), (normal((0, 2), dtype), 1, 1)]
+
+
+def geglu_grad(dtype):
+    saved = [(x, torch_npu.npu_geglu(x, *rest)[1], *rest) for x, *rest in geglu(dtype)]
+    return [(normal(args[1].shape, dtype), *args) for args in saved]
+
+
+def fusion_attention(dtype):
+    def operands(*shapes):
+        return [normal(shape, dtype) for shape in shapes]
+
+    biases = [normal((1, 4, 5, 7), dtype), None, normal((5, 7)) > 0]
+    packing = [None, None, None, 0.5, 1.0, 9, 9, 0, None, [2, 5], [3, 7]]
+    return [
+        (*operands((2, 4, 5, 6), (2, 2, 7, 6), (2, 2, 7, 3)), 4, "BNSD", *biases),
+        (*operands((5, 2, 24), (7, 2, 12), (7, 2, 6)), 4, "SBH"),
+        (*operands((5, 4, 6), (7, 2, 6), (7, 2, 3)), 4, "TND", *packing),
+    ]
+
+
+def fusion_attention_grad(dtype):
+    names = [
+        argument.name.replace("scale", "scale_value")
+        for argument in find("npu::npu_fusion_attention")._schema.arguments
+    ]
+    samples = []
+    for args in fusion_attention(dtype):
+        out, largest, total, *_ = torch_npu.npu_fusion_attention(*args)
+        keywords = dict(
+            zip(names[5:], args[5:], strict=False), attention_in=out, softmax_max=largest, softmax_sum=total
+        )
+        samples.append((*args[:3], normal(out.shape, dtype), *args[3:5], keywords))
+    return samples
+
+
 RANK_COUNTS = [torch.tensor([7, 3, 12]), torch.tensor([9.0, 0.0, 4.0])]
 SAMPLES = {
     "_npu_aten::log_sigmoid_forward": log_sigmoid_forward,
@@ -150,6 +187,10 @@ SAMPLES = {
     "_npu_aten::_thnn_fused_gru_cell_backward": gru_cell_backward,
     "npu::batch_norm_reduce": batch_norm_stats,
     "npu::batch_norm_gather_stats_update": gather(RANK_COUNTS, (-3, 3), (10, 20)),
+    "npu::npu_fusion_attention": fusion_attention,
+    "npu::npu_fusion_attention_grad": fusion_attention_grad,
+    "npu::npu_geglu": geglu,
+    "npu::npu_geglu_grad": geglu_grad,
     "npu::npu_rms_norm": rms_norm,
     "npu::npu_rms_norm_backward": rms_norm_backward,
     "npu::npu_roi_align": roi_align,
@@ -165,11 +206,15 @@ def find(name):
 
 
 def outcome(function, args, device="cpu"):
-    """The results of a call, then its tensor arguments afterwards, since some operators update them."""
-    args = to_device(map_tensors(torch.clone, args), device)
-    results = function(*args)
-    results = results if isinstance(results, tuple) else (results,)
-    return [*results, *(arg for arg in args if isinstance(arg, torch.Tensor))]
+    """The tensor results of a call, then its tensor arguments afterwards, since some operators update them.
+
+    A dict at the end of `args` holds keyword arguments.
+    """
+    *args, keywords = args if isinstance(args[-1], dict) else (*args, {})
+    args, values = to_device(map_tensors(torch.clone, [args, list(keywords.values())]), device)
+    results = function(*args, **dict(zip(keywords, values, strict=True)))
+    results = [result for result in results if not isinstance(result, int)] if isinstance(results, tuple) else [results]
+    return [*results, *(arg for arg in args + values if isinstance(arg, torch.Tensor))]
 
 
 def signatures(tensors):
@@ -188,8 +233,8 @@ def test_every_computing_operator_has_samples():
 @each_dtype()
 @each_operator
 def test_kernel_matches_the_plain_definition(name, dtype):
-    def plain(*args):
-        return find(name)._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+    def plain(*args, **keywords):
+        return find(name)._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **keywords)
 
     for args in SAMPLES[name](dtype):
         for ours, theirs in paired(outcome(find(name), args), outcome(plain, args)):
