@@ -63,8 +63,12 @@ at::Tensor Aliases::alias_compound(at::Tensor npu, bool written) {
   for (at::Tensor& part : parts.dense) {
     part = alias(std::move(part), written);
   }
-  compounds_.push_back({std::move(npu), parts.assemble(parts.dense, {}), written});
-  return compounds_.back().engine;
+  at::Tensor alias = parts.assemble(parts.dense, {});
+  if (npu.requires_grad()) {
+    alias.set_requires_grad(true);  // some kernels save what their gradient needs only then
+  }
+  compounds_.push_back({std::move(npu), alias, written});
+  return alias;
 }
 
 void Aliases::write_back() {

@@ -17,8 +17,8 @@ using torch::jit::Stack;
 
 // Composite operators that choose a path by device, and would choose one that the engine lacks or a slower one.
 // copy_ is here because its own hook, _copy_from, would see conjugate and negative views only as temporary copies.
-constexpr std::array<std::string_view, 4> kWholeComposites = {"aten::copy_", "aten::convolution", "aten::_convolution",
-                                                              "aten::convolution_backward"};
+constexpr auto kWholeComposites = std::to_array<std::string_view>(
+    {"aten::copy_", "aten::convolution", "aten::_convolution", "aten::convolution_backward", "aten::mode.values"});
 
 // The reverse: CPU kernels that only call other operators. On the engine their matrix products would miss ours.
 constexpr std::array<std::string_view, 2> kPortable = {"aten::_native_multi_head_attention",
@@ -78,6 +78,7 @@ DispatchKey npu_key(const Kind& kind) {
   return c10::toRuntimePerBackendFunctionalityKey(kind.functionality, c10::BackendComponent::PrivateUse1Bit);
 }
 
+// Whatever its overload.
 bool is_listed(const c10::OperatorHandle& op, std::span<const std::string_view> names) {
   return std::ranges::count(names, op.operator_name().name) > 0;
 }
@@ -99,7 +100,7 @@ bool needs_dense_kernel(const c10::OperatorHandle& op) {
   }
   return name.starts_with("aten::") &&
          (op.hasKernelForDispatchKey(DispatchKey::CPU) || find_replacement(op.schema()).has_value() ||
-          (op.operator_name().overload_name.empty() && is_listed(op, kWholeComposites)));
+          std::ranges::count(kWholeComposites, c10::toString(op.operator_name())) > 0);
 }
 
 bool needs_kernel(const c10::OperatorHandle& op, const Kind& kind) {

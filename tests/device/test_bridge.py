@@ -162,7 +162,7 @@ def test_an_alias_keeps_its_memory_alive():
 def test_missing_operators_and_layouts_say_so():
     with pytest.raises(NotImplementedError, match=r"_cslt_compress.*npu"):
         torch._cslt_compress(npu(1.0))
-    with pytest.raises(NotImplementedError, match="[Mm]kldnn"):
+    with pytest.raises(NotImplementedError, match="Mkldnn"):
         npu(1.0).to_mkldnn()
 
 

@@ -103,6 +103,16 @@ def test_matrix_products_and_their_gradients(layout):
         assert_same(got, want)
 
 
+@pytest.mark.parametrize("learned", [0, 1])
+def test_a_reduced_product_remembers_its_maxima(learned):
+    gradients, right = [], torch.randn(6, 3)
+    for device in ("npu", "cpu"):
+        operands = [sparse(device, torch.sparse_csr), right.to(device)]
+        operands[learned].requires_grad_()
+        gradients += torch.autograd.grad(torch.sparse.mm(*operands, "amax").sum(), operands[learned])
+    assert_same(*gradients)
+
+
 @pytest.mark.parametrize(
     "operator",
     [

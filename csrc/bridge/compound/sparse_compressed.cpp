@@ -1,7 +1,9 @@
 // Sparse CSR, CSC, BSR and BSC tensors: compressed indices, plain indices and values.
 #include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/core/grad_mode.h>
+#include <torch/library.h>
 
-#include "bridge/compound/kind.h"
+#include "bridge/compound/kernels.h"
 
 namespace torch_npu {
 namespace {
@@ -24,6 +26,21 @@ Parts split_compressed(const at::Tensor& tensor) {
         impl_of(target).set_member_tensors(dense[0], dense[1], values, c10::IntArrayRef(sizes));
         return target;
       }};
+}
+
+// The kernel records where its maxima were only if an argument requires a gradient, and the backward pass reads them
+// unchecked. Dense aliases never require one, so the sparse argument says so for both.
+void multiply_and_reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static const Plan plan = plan_for(op, kSparseCompressed);
+  c10::IValue& self = torch::jit::peek(*stack, 0, plan.argument_count);
+  if (at::GradMode::is_enabled() && torch::jit::peek(*stack, 1, plan.argument_count).toTensor().requires_grad()) {
+    self = self.toTensor().tensor_data().set_requires_grad(true);
+  }
+  run_compound_on_engine(op, plan, *stack);
+}
+
+TORCH_LIBRARY_IMPL(aten, SparseCsrPrivateUse1, m) {
+  m.impl("_sparse_mm_reduce_impl", torch::CppFunction::makeFromBoxedFunction<&multiply_and_reduce>());
 }
 
 constexpr auto kPortable = std::to_array<std::string_view>({
