@@ -7,7 +7,6 @@
 #include "bridge/factories.h"
 #include "bridge/observer.h"
 #include "formats/storage.h"
-#include "runtime/warning.h"
 
 namespace torch_npu {
 namespace {
@@ -49,12 +48,7 @@ at::Tensor cast(const char* op, const at::Tensor& self, Format wanted) {
     layout->format = wanted;
     return self;
   }
-  if (is_private(wanted) && !internal_formats_allowed()) {
-    if (static std::atomic_flag warned; !warned.test_and_set()) {
-      warn("Cannot create tensor with internal format while allow_internal_format=False; the base format is used.");
-    }
-    wanted = base_format(wanted);
-  }
+  wanted = permitted_format(wanted);
   TORCH_CHECK(!is_private(current) || !is_private(wanted) || base_format(current) == base_format(wanted), op,
               ": unsupported cast from ", format_name(current), " to ", format_name(wanted));
 

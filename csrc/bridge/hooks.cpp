@@ -3,8 +3,8 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "bridge/engine_memory.h"
+#include "bridge/serialization.h"
 #include "formats/storage.h"
-#include "runtime/chip.h"
 #include "runtime/device.h"
 #include "runtime/generator.h"
 #include "runtime/pinned_allocator.h"
@@ -17,7 +17,7 @@ class NpuHooks final : public at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return device_count() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
-  void init() const override { initialize_device(); }
+  void init() const override { engine(); }
 
   c10::DeviceIndex deviceCount() const override { return device_count(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
@@ -44,6 +44,26 @@ class NpuHooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
+// Stands in until the engine starts and installs its own: torch.accelerator asks the allocator whether it has.
+class UnstartedAllocator final : public c10::DeviceAllocator {
+ public:
+  bool initialized() override { return false; }
+  c10::DataPtr allocate(size_t bytes) override { return started().allocate(bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { started().copy_data(to, from, bytes); }
+  void emptyCache(c10::MempoolId_t pool) override { started().emptyCache(pool); }
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override { started().recordStream(data, stream); }
+  void resetAccumulatedStats(c10::DeviceIndex index) override { started().resetAccumulatedStats(index); }
+  void resetPeakStats(c10::DeviceIndex index) override { started().resetPeakStats(index); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override { return started().getMemoryInfo(index); }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    return started().getDeviceStats(index);
+  }
+
+ private:
+  static c10::DeviceAllocator& started() { return engine().allocator(); }
+};
+
 c10::intrusive_ptr<c10::StorageImpl> create_storage(c10::StorageImpl::use_byte_size_t tag, c10::SymInt bytes,
                                                     c10::DataPtr data, c10::Allocator* allocator, bool resizable) {
   if (!data && allocator != nullptr) {
@@ -57,12 +77,9 @@ c10::intrusive_ptr<c10::StorageImpl> create_storage(c10::StorageImpl::use_byte_s
 void register_hooks() {
   at::RegisterPrivateUse1HooksInterface(new NpuHooks());
   c10::SetStorageImplCreate(kNpu, &create_storage);
-}
-
-void initialize_device() {
-  chip();
-  fixed_device_count();
-  c10::SetAllocator(kNpu, &engine().allocator());
+  c10::SetAllocator(kNpu, new UnstartedAllocator());
+  at::setHostAllocator(kNpu, &pinned_allocator());
+  register_serialization();
 }
 
 }  // namespace torch_npu

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <optional>
 
 #include "runtime/chip.h"
+#include "runtime/warning.h"
 
 namespace torch_npu {
 namespace {
@@ -48,7 +48,16 @@ Format parse_format(const char* op, int64_t id) {
 
 const char* format_name(Format format) { return info(format).name; }
 
+std::optional<Format> find_format(std::string_view name) {
+  const auto* found = std::ranges::find(kFormats, name, &FormatInfo::name);
+  return found != kFormats.end() ? std::optional(found->format) : std::nullopt;
+}
+
 Format base_format(Format format) { return info(format).base; }
+
+size_t min_rank(Format format) {
+  return !is_private(format) ? 0 : base_format(format) == Format::kNCDHW ? 5 : format == Format::kFractalNZ ? 2 : 1;
+}
 
 Format format_for_shape(const char* op, Format wanted, c10::IntArrayRef sizes) {
   const size_t rank = sizes.size();
@@ -80,9 +89,16 @@ Format format_for_shape(const char* op, Format wanted, c10::IntArrayRef sizes) {
   return wanted;
 }
 
-bool internal_formats_allowed() {
+Format permitted_format(Format wanted) {
   const Allowed setting = allowed.load();
-  return setting == Allowed::kChipDefault ? chip().allows_internal_format : setting == Allowed::kYes;
+  if (!is_private(wanted) ||
+      (setting == Allowed::kChipDefault ? chip().allows_internal_format : setting == Allowed::kYes)) {
+    return wanted;
+  }
+  if (static std::atomic_flag warned; !warned.test_and_set()) {
+    warn("Cannot create tensor with internal format while allow_internal_format=False; the base format is used.");
+  }
+  return base_format(wanted);
 }
 
 void allow_internal_formats(bool allow) { allowed = allow ? Allowed::kYes : Allowed::kNo; }

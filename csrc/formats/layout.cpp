@@ -125,9 +125,6 @@ size_t Layout::stored_bytes() const {
 }
 
 void pack(const Layout& layout, const at::Tensor& dense, const at::Tensor& blocked) {
-  if (layout.stored_bytes() != layout.dense_bytes()) {
-    blocked.zero_();
-  }
   for_each_part(layout, dense, blocked, [](const at::Tensor& from, const at::Tensor& to) { to.copy_(from); });
 }
 

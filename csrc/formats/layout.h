@@ -19,7 +19,8 @@ struct Layout {
   size_t stored_bytes() const;  // padding included
 };
 
-// Both take flat uint8 engine tensors, of at least dense_bytes() and stored_bytes(). Padding is zero.
+// Both take flat uint8 engine tensors, of at least dense_bytes() and stored_bytes(). Padding is zero from
+// its allocation on, and is not touched: clearing the storage first would show zeros to another thread's views.
 void pack(const Layout& layout, const at::Tensor& dense, const at::Tensor& blocked);
 void unpack(const Layout& layout, const at::Tensor& blocked, const at::Tensor& dense);
 

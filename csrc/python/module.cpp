@@ -1,29 +1,27 @@
 // torch_npu._C. The Python package adds argument conventions and documentation, and no behaviour.
-#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Event.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/device_lazy_init.h>
-#include <torch/csrc/utils/pybind.h>
 
 #include "bridge/bridge.h"
 #include "bridge/hooks.h"
-#include "formats/format.h"
+#include "bridge/serialization.h"
+#include "bridge/sync_debug.h"
+#include "formats/storage.h"
 #include "kernels/launch.h"
 #include "ops/operator.h"
+#include "python/bind.h"
 #include "python/operator_log.h"
 #include "runtime/chip.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/generator.h"
+#include "runtime/stream.h"
 #include "runtime/warning.h"
 
 namespace torch_npu {
 namespace {
-
-// Gives c10 errors their Python types, and c10 warnings to Python's filters.
-template <class Function>
-void bind(py::module_& m, const char* name, Function function) {
-  m.def(name, torch::wrap_pybind_function(std::move(function)));
-}
 
 void warn_in_python(const char* message) {
   const py::gil_scoped_acquire gil;
@@ -39,11 +37,15 @@ void bind_device(py::module_& m) {
     register_bridge();
   });
   bind(m, "_initialize", [] {
-    initialize_device();
+    check_not_forked();
+    engine();
     torch::utils::register_fork_handler_for_device_init(kNpu);
   });
-  bind(m, "_is_in_bad_fork", [] { return torch::utils::is_device_in_bad_fork(kNpu); });
-  bind(m, "_device_count", [] { return int{device_count()}; });
+  bind(m, "_is_initialized", [] { return engine_state() == EngineState::kRunning; });
+  bind(m, "_is_in_bad_fork", [] { return engine_state() == EngineState::kForked; });
+  // Programs call these two by upstream's names.
+  bind(m, "_npu_getDeviceCount", [] { return int{device_count()}; });
+  bind(m, "_npu_get_soc_version", [] { return chip().soc_version; });
   bind(m, "_current_device", [] { return int{current_device()}; });
   bind(m, "_set_device", [](int64_t index) { set_current_device(resolve_device(index)); });
   bind(m, "_engine", [] { return engine().name(); });
@@ -64,6 +66,46 @@ void bind_device(py::module_& m) {
       .def_readonly("vector_cores", &Chip::vector_cores)
       .def_readonly("l2_bytes", &Chip::l2_bytes);
   bind(m, "_chip", [] { return chip(); });
+}
+
+const c10::Event& unpack_event(py::handle event) {
+  TORCH_CHECK_TYPE(THPEvent_Check(event.ptr()), "expected an Event, but got ", Py_TYPE(event.ptr())->tp_name);
+  const c10::Event& unpacked = reinterpret_cast<THPEvent*>(event.ptr())->event;
+  TORCH_CHECK(unpacked.device_type() == kNpu, "expected an npu event, but got one on ", unpacked.device_type());
+  return unpacked;
+}
+
+void bind_streams(py::module_& m) {
+  bind(m, "_stream_handle", [](int64_t index, int64_t id) { return stream_handle(find_stream(index, id)); });
+  bind(m, "_stream_with_handle", [](uintptr_t handle) { return stream_with_handle(handle); });
+  bind(m, "_sync_launch_stream",
+       [](int64_t index) { return next_stream(resolve_device(index), StreamPool::kSyncLaunch); });
+  bind(m, "_elapsed_time",
+       [](py::handle start, py::handle end) { return unpack_event(start).elapsedTime(unpack_event(end)); });
+  bind(m, "_recorded_time", [](py::handle event) {
+    const auto* time = static_cast<const EventTime*>(unpack_event(event).eventId());
+    TORCH_CHECK(time != nullptr, "recorded_time: expected an event that has been recorded");
+    return int64_t{time->time_since_epoch() / std::chrono::microseconds(1)};
+  });
+  bind(m, "_set_sync_debug_mode", [](int64_t mode) { set_sync_debug_mode(mode); });
+  bind(m, "_sync_debug_mode", [] { return sync_debug_mode(); });
+}
+
+// A tensor on the same memory that does not keep it allocated.
+at::Tensor weak_tensor(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_privateuseone() && tensor.layout() == at::kStrided && !tensor.is_quantized(),
+              "_weak_ref_tensor: expected a dense npu tensor, but got ", tensor.toString());
+  const c10::Storage& owner = tensor.storage();
+  c10::Storage storage = make_storage({owner.mutable_data(), owner.device()}, owner.nbytes());
+  if (const Layout* layout = find_layout(*owner.unsafeGetStorageImpl())) {
+    *find_layout(*storage.unsafeGetStorageImpl()) = *layout;
+  }
+  return make_tensor_like(std::move(storage), c10::DispatchKey::PrivateUse1, *tensor.unsafeGetTensorImpl());
+}
+
+void bind_storages(py::module_& m) {
+  bind(m, "_clone_storage", [](const c10::Storage& storage) { return clone_storage(storage); });
+  bind(m, "_weak_ref_tensor", [](const at::Tensor& tensor) { return weak_tensor(tensor); });
 }
 
 py::list list_operators() {
@@ -108,5 +150,8 @@ void bind_introspection(py::module_& m) {
 
 PYBIND11_MODULE(_C, m) {
   torch_npu::bind_device(m);
+  torch_npu::bind_streams(m);
+  torch_npu::bind_storages(m);
+  torch_npu::bind_memory(m);
   torch_npu::bind_introspection(m);
 }

@@ -1,10 +1,10 @@
 #include "runtime/arena.h"
 
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 
 #include <algorithm>
-#include <atomic>
+
+#include "runtime/host_memory.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -24,15 +24,6 @@ constexpr size_t kRedZone = 0;
 void poison(void* /*address*/, size_t /*bytes*/) {}
 void unpoison(void* /*address*/, size_t /*bytes*/) {}
 #endif
-
-// Pages mapped by all arenas. Linux would grant more than it has and kill the process when they are touched.
-std::atomic<size_t> process_pages{0};
-
-size_t host_pages() {
-  struct sysinfo info{};
-  sysinfo(&info);
-  return (info.totalram + info.totalswap) * info.mem_unit / Arena::kPage;
-}
 
 }  // namespace
 
@@ -119,6 +110,11 @@ void Arena::merge(void* block, size_t bytes) {
   }
 }
 
+void Arena::empty_cache() {
+  trim(0);
+  peak_used_ = used_;
+}
+
 void Arena::trim(size_t keep_bytes) {
   for (; !spares_.empty(); spares_.pop_back()) {
     merge(spares_.back(), kAlignment);
@@ -128,9 +124,8 @@ void Arena::trim(size_t keep_bytes) {
     for (size_t end = (range->first + range->second) / kPage; end > first && mapped_bytes() > keep_bytes; --end) {
       if (const size_t page = end - 1; mapped_[page]) {
         madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
-        mapped_[page] = false;
-        --mapped_pages_;
-        --process_pages;
+        set_mapped(page, false);
+        release_host_memory(kPage);
       }
     }
   }
@@ -143,19 +138,39 @@ bool Arena::map_pages(size_t begin, size_t end) {
   if (missing == 0) {
     return true;
   }
-  if (process_pages + missing > host_pages() ||
-      mprotect(base_ + first * kPage, (last - first) * kPage, PROT_READ | PROT_WRITE) != 0) {
+  if (!try_claim_host_memory(missing * kPage)) {
+    return false;
+  }
+  if (mprotect(base_ + first * kPage, (last - first) * kPage, PROT_READ | PROT_WRITE) != 0) {
+    release_host_memory(missing * kPage);
     return false;
   }
   for (size_t page = first; page < last; ++page) {
     if (!mapped_[page]) {
       poison(base_ + page * kPage, kPage);
-      mapped_[page] = true;
+      set_mapped(page, true);
     }
   }
-  mapped_pages_ += missing;
-  process_pages += missing;
   return true;
+}
+
+// A page starts, extends or joins segments as it has none, one or two mapped neighbours.
+void Arena::set_mapped(size_t page, bool mapped) {
+  const size_t neighbours =
+      (page > 0 && mapped_[page - 1] ? 1 : 0) + (page + 1 < mapped_.size() && mapped_[page + 1] ? 1 : 0);
+  mapped_[page] = mapped;
+  mapped_pages_ = mapped ? mapped_pages_ + 1 : mapped_pages_ - 1;
+  segment_count_ = mapped ? segment_count_ + 1 - neighbours : segment_count_ + neighbours - 1;
+}
+
+std::vector<std::span<std::byte>> Arena::segments() const {
+  std::vector<std::span<std::byte>> runs;
+  for (auto end = mapped_.begin(); runs.size() < segment_count_;) {
+    const auto begin = std::find(end, mapped_.end(), true);
+    end = std::find(begin, mapped_.end(), false);
+    runs.emplace_back(base_ + (begin - mapped_.begin()) * kPage, (end - begin) * kPage);
+  }
+  return runs;
 }
 
 // Reuses the tree nodes: splitting and merging are on the path of every small operator.

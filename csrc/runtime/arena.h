@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <set>
+#include <span>
 #include <vector>
 
 namespace torch_npu {
@@ -30,10 +31,14 @@ class Arena {
   void* allocate(size_t bytes);
   void free(void* block, size_t bytes);
 
-  // Unmaps free pages, highest first, until at most `keep_bytes` are mapped or none is left.
-  void trim(size_t keep_bytes);
+  // Unmaps all free pages, and forgets the peak that entitled the arena to keep them.
+  void empty_cache();
 
   size_t mapped_bytes() const { return mapped_pages_ * kPage; }
+
+  // The unbroken runs of mapped pages, by address.
+  std::vector<std::span<std::byte>> segments() const;
+  size_t segment_count() const { return segment_count_; }
 
   // Needs no lock.
   bool contains(const void* address) const {
@@ -45,8 +50,12 @@ class Arena {
 
   static constexpr size_t kMaxSpares = 16;
 
+  // Unmaps free pages, highest first, until at most `keep_bytes` are mapped or none is left.
+  void trim(size_t keep_bytes);
+
   void merge(void* block, size_t bytes);
   bool map_pages(size_t begin, size_t end);
+  void set_mapped(size_t page, bool mapped);
   void reshape(FreeRange range, size_t offset, size_t size);
   void erase(FreeRange range);
 
@@ -57,6 +66,7 @@ class Arena {
   std::vector<void*> spares_;  // freed blocks of the smallest size, which scalars reuse without a search
   std::vector<bool> mapped_;
   size_t mapped_pages_ = 0;
+  size_t segment_count_ = 0;
   size_t used_ = 0;
   size_t peak_used_ = 0;
 };

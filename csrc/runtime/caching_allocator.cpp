@@ -2,13 +2,19 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 
+#include "runtime/allocator_settings.h"
 #include "runtime/arena.h"
 #include "runtime/chip.h"
 #include "runtime/device.h"
+#include "runtime/engine.h"
 #include "runtime/fork_safe.h"
+#include "runtime/host_memory.h"
+#include "runtime/memory_history.h"
+#include "runtime/stream.h"
 
 namespace torch_npu {
 namespace {
@@ -28,14 +34,20 @@ void update(StatArray& stats, bool small, int64_t change) {
   }
 }
 
+uintptr_t address_of(const void* block) { return reinterpret_cast<uintptr_t>(block); }
+
 // The memory of one device. Every member but `contains` needs the allocator's lock.
 class DeviceMemory {
  public:
-  explicit DeviceMemory(c10::DeviceIndex index) : index_(index) {}
+  explicit DeviceMemory(c10::DeviceIndex index) : index_(index) {
+    set_fraction(allocator_settings().memory_fraction.value_or(1));
+  }
 
   bool contains(const void* block) const { return small_.contains(block) || large_.contains(block); }
 
-  void* allocate(size_t bytes) {
+  // `make_room` empties the caches of all devices, which share the host.
+  template <class MakeRoom>
+  void* allocate(size_t bytes, MakeRoom make_room) {
     // Workspace is not held against the capacity, but no single request may exceed what is left of it.
     if (bytes > available()) {
       fail(bytes, "");
@@ -44,24 +56,33 @@ class DeviceMemory {
     void* block = arena(small).allocate(bytes);
     if (block == nullptr) {
       ++stats_.num_alloc_retries;
-      empty_cache();
+      make_room();
       block = arena(small).allocate(bytes);
     }
     if (block == nullptr) {
-      fail(bytes, " The chip has room for this, but the host, where npu memory lives, does not.");
+      fail(bytes, c10::str(" The chip has room for this, but the host, where npu memory lives, does not. It has ",
+                           format_size(available_host_memory()), " available, less any npu memory not yet written."));
     }
     update_reserved(small);
     blocks_.emplace(block, Block{bytes, false});
     return block;
   }
 
-  void count_as_allocated(void* address) {
+  // Returns the size of the block.
+  size_t count_as_allocated(void* address) {
     Block& block = blocks_.at(address);
     if (block.bytes > available()) {
       fail(block.bytes, "");
     }
     block.counted = true;
     account(block.bytes, 1);
+    return block.bytes;
+  }
+
+  // 0 for workspace.
+  size_t counted_bytes(void* address) const {
+    const Block& block = blocks_.at(address);
+    return block.counted ? block.bytes : 0;
   }
 
   void free(void* address) {
@@ -76,11 +97,47 @@ class DeviceMemory {
 
   void empty_cache() {
     for (const bool small : {true, false}) {
-      arena(small).trim(0);
+      arena(small).empty_cache();
       update_reserved(small);
     }
   }
 
+  void record(const HistorySettings& settings, MemoryEvent::Action action, uintptr_t address, size_t bytes,
+              MemoryContext context) {
+    const auto now = std::chrono::system_clock::now().time_since_epoch();
+    const c10::StreamId id = current_stream_id(index_);
+    history_.record(settings, {action, address, bytes, id, now / std::chrono::microseconds(1), std::move(context)});
+  }
+
+  MemorySnapshot snapshot() {
+    std::vector<MemorySegment> segments;
+    for (const bool small : {true, false}) {
+      for (const std::span<std::byte> run : arena(small).segments()) {
+        segments.push_back({address_of(run.data()), run.size(), small, {}});
+      }
+    }
+    std::ranges::sort(segments, {}, &MemorySegment::address);
+    for (const auto& [pointer, block] : blocks_) {
+      if (const uintptr_t address = address_of(pointer); block.counted) {
+        std::prev(std::ranges::upper_bound(segments, address, {}, &MemorySegment::address))
+            ->blocks.push_back({address, Arena::round_up(block.bytes), block.bytes, history_.origin(address)});
+      }
+    }
+    for (MemorySegment& segment : segments) {
+      std::ranges::sort(segment.blocks, {}, &MemoryBlock::address);
+    }
+    return {std::move(segments), history_.events()};
+  }
+
+  double fraction() const { return fraction_; }
+
+  void set_fraction(double fraction) {
+    fraction_ = fraction;
+    allowed_ = static_cast<size_t>(fraction * static_cast<double>(capacity_));
+  }
+
+  size_t available() const { return allowed_ - std::min(allocated(), allowed_); }
+  MemoryHistory& history() { return history_; }
   DeviceStats& stats() { return stats_; }
 
   std::array<StatArray*, 5> tracked_stats() {
@@ -99,7 +156,6 @@ class DeviceMemory {
 
   Arena& arena(bool small) { return small ? small_ : large_; }
   size_t allocated() const { return stats_.allocated_bytes[static_cast<size_t>(StatType::AGGREGATE)].current; }
-  size_t available() const { return capacity_ - allocated(); }
 
   void account(size_t bytes, int64_t sign) {
     const bool small = bytes <= kSmallBytes;
@@ -109,31 +165,38 @@ class DeviceMemory {
     update(stats_.requested_bytes, small, sign * static_cast<int64_t>(bytes));
   }
 
-  // Each mapped page is reported as a segment.
   void update_reserved(bool small) {
     const auto pool = static_cast<size_t>(small ? StatType::SMALL_POOL : StatType::LARGE_POOL);
     const int64_t change = static_cast<int64_t>(arena(small).mapped_bytes()) - stats_.reserved_bytes[pool].current;
+    const int64_t segments = static_cast<int64_t>(arena(small).segment_count()) - stats_.segment[pool].current;
     if (change != 0) {
       update(stats_.reserved_bytes, small, change);
-      update(stats_.segment, small, change / static_cast<int64_t>(Arena::kPage));
       ++(change > 0 ? stats_.num_device_alloc : stats_.num_device_free);
+    }
+    if (segments != 0) {
+      update(stats_.segment, small, segments);
     }
   }
 
-  [[noreturn]] void fail(size_t bytes, const char* remark) {
+  [[noreturn]] void fail(size_t bytes, const std::string& remark) {
     ++stats_.num_ooms;
+    const std::string amount = bytes >= size_t{1} << 60 ? "more than 1EB memory" : format_size(bytes);
+    const std::string limit = allowed_ < capacity_ ? format_size(allowed_) + " allowed; " : "";
     C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("NPU out of memory. Tried to allocate ", format_size(bytes), " (NPU ", int{index_}, "; ",
+                    c10::str("NPU out of memory. Tried to allocate ", amount, " (NPU ", int{index_}, "; ",
                              format_size(capacity_), " total capacity; ", format_size(allocated()),
-                             " already allocated; ", format_size(reserved()), " reserved).", remark));
+                             " already allocated; ", limit, format_size(reserved()), " reserved).", remark));
   }
 
   c10::DeviceIndex index_;
   size_t capacity_ = chip().memory_bytes;
+  double fraction_ = 1;
+  size_t allowed_ = capacity_;
   Arena small_{capacity_};
   Arena large_{2 * capacity_};  // spare addresses for holes and workspace
   ska::flat_hash_map<void*, Block> blocks_;
   DeviceStats stats_;
+  MemoryHistory history_;
 };
 
 class HostBackedAllocator final : public CachingAllocator {
@@ -146,10 +209,16 @@ class HostBackedAllocator final : public CachingAllocator {
   }
 
   c10::DataPtr workspace(c10::DeviceIndex index, size_t bytes) override {
+    check_not_forked();
     void* block = nullptr;
     if (bytes > 0) {
-      const std::scoped_lock lock(mutex_);
-      block = memory(index).allocate(bytes);
+      try {
+        const std::scoped_lock lock(mutex_);
+        block = memory(index).allocate(bytes, [this] { empty_caches(); });
+      } catch (const c10::OutOfMemoryError&) {
+        record_failure(index, bytes);
+        throw;
+      }
     }
     return {block, block, &release, c10::kCPU};
   }
@@ -159,11 +228,16 @@ class HostBackedAllocator final : public CachingAllocator {
       return false;
     }
     if (data) {
-      const std::scoped_lock lock(mutex_);
-      if (!memory(index).contains(data.get())) {
+      std::unique_lock lock(mutex_);
+      DeviceMemory& device = memory(index);
+      if (!device.contains(data.get())) {
         return false;
       }
-      memory(index).count_as_allocated(data.get());
+      const size_t bytes = device.count_as_allocated(data.get());
+      if (recording_) {
+        MemoryContext context = gather(lock, HistorySettings::Stacks::kBlocks);
+        device.record(history_, MemoryEvent::Action::kAllocate, address_of(data.get()), bytes, std::move(context));
+      }
     }
     data.unsafe_set_device({kNpu, index});
     return true;
@@ -172,12 +246,40 @@ class HostBackedAllocator final : public CachingAllocator {
   bool try_free(void* block) override {
     for (const auto& slot : devices_) {
       if (DeviceMemory* device = slot.load(std::memory_order_acquire); device != nullptr && device->contains(block)) {
-        const std::scoped_lock lock(mutex_);
+        std::unique_lock lock(mutex_);
+        if (const size_t bytes = recording_ ? device->counted_bytes(block) : 0; bytes > 0) {
+          MemoryContext context = gather(lock, HistorySettings::Stacks::kFrees);
+          device->record(history_, MemoryEvent::Action::kFree, address_of(block), bytes, std::move(context));
+        }
         device->free(block);
         return true;
       }
     }
     return false;
+  }
+
+  double fraction(c10::DeviceIndex index) override {
+    const std::scoped_lock lock(mutex_);
+    return memory(index).fraction();
+  }
+
+  void set_fraction(c10::DeviceIndex index, double fraction) override {
+    TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "Invalid fraction value: expected 0 to 1, but got ", fraction);
+    const std::scoped_lock lock(mutex_);
+    memory(index).set_fraction(fraction);
+  }
+
+  void record_history(const HistorySettings& settings) override {
+    const std::scoped_lock lock(mutex_);
+    history_ = settings;
+    recording_ = settings.max_events > 0 || settings.stacks != HistorySettings::Stacks::kNone;
+    for_each_device([&](DeviceMemory& device) { device.history().conform(settings); });
+  }
+
+  MemorySnapshot snapshot(c10::DeviceIndex index) override {
+    const std::scoped_lock lock(mutex_);
+    DeviceMemory* device = devices_.at(index);
+    return device != nullptr ? device->snapshot() : MemorySnapshot();
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -189,11 +291,7 @@ class HostBackedAllocator final : public CachingAllocator {
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     const std::scoped_lock lock(mutex_);
-    for (const auto& slot : devices_) {
-      if (DeviceMemory* device = slot.load()) {
-        device->empty_cache();
-      }
-    }
+    empty_caches();
   }
 
   DeviceStats getDeviceStats(c10::DeviceIndex index) override {
@@ -202,6 +300,7 @@ class HostBackedAllocator final : public CachingAllocator {
     // A freed block is never kept waiting for a stream, so the active blocks are the allocated ones.
     stats.active = stats.allocation;
     stats.active_bytes = stats.allocated_bytes;
+    stats.max_split_size = -1;  // any block may be split
     return stats;
   }
 
@@ -233,6 +332,37 @@ class HostBackedAllocator final : public CachingAllocator {
     return *slot.load();
   }
 
+  template <class Visit>
+  void for_each_device(Visit visit) {
+    for (const auto& slot : devices_) {
+      if (DeviceMemory* device = slot.load()) {
+        visit(*device);
+      }
+    }
+  }
+
+  void empty_caches() {
+    for_each_device([](DeviceMemory& device) { device.empty_cache(); });
+  }
+
+  // Python's stack needs the interpreter's lock, whose holder may be waiting for ours.
+  MemoryContext gather(std::unique_lock<std::mutex>& lock, HistorySettings::Stacks needed) const {
+    if (history_.stacks < needed) {
+      return nullptr;
+    }
+    const auto gather_stack = history_.gather;
+    lock.unlock();
+    MemoryContext context = gather_stack();
+    lock.lock();
+    return context;
+  }
+
+  // It has no stack, since the exception has one and a kernel's worker thread must not wait for the interpreter.
+  void record_failure(c10::DeviceIndex index, size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    memory(index).record(history_, MemoryEvent::Action::kOutOfMemory, memory(index).available(), bytes, nullptr);
+  }
+
   DeviceStats& reset(c10::DeviceIndex index, void (c10::CachingAllocator::Stat::*how)()) {
     DeviceMemory& device = memory(resolve_device(index));
     for (StatArray* stats : device.tracked_stats()) {
@@ -245,6 +375,8 @@ class HostBackedAllocator final : public CachingAllocator {
 
   std::mutex& mutex_ = fork_safe_mutex<HostBackedAllocator>();
   std::array<std::atomic<DeviceMemory*>, kMaxDevices> devices_{};
+  HistorySettings history_;
+  bool recording_ = false;
 };
 
 }  // namespace

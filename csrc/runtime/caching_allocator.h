@@ -1,11 +1,11 @@
 // Device memory on the host: arenas per device, the chip's capacity, and statistics.
 #pragma once
 
-#include <c10/core/CachingDeviceAllocator.h>
+#include "runtime/allocator.h"
 
 namespace torch_npu {
 
-class CachingAllocator : public c10::DeviceAllocator {
+class CachingAllocator : public Allocator {
  public:
   // Memory for a kernel, labelled as the CPU's. It is reserved, but not counted as allocated until adopted.
   virtual c10::DataPtr workspace(c10::DeviceIndex index, size_t bytes) = 0;

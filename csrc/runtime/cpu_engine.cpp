@@ -45,7 +45,7 @@ class CpuEngine final : public Engine {
   const char* name() const override { return "cpu"; }
   c10::DispatchKey dispatch_key() const override { return c10::DispatchKey::CPU; }
   c10::Device device(c10::DeviceIndex /*index*/) const override { return c10::kCPU; }
-  c10::DeviceAllocator& allocator() override { return caching_allocator(); }
+  Allocator& allocator() override { return caching_allocator(); }
 
   c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept override {
     return std::exchange(workspace_device, index);

@@ -1,10 +1,19 @@
 #include "runtime/engine.h"
 
+#include <pthread.h>
+
+#include <atomic>
+
+#include "runtime/allocator_settings.h"
+#include "runtime/chip.h"
 #include "runtime/cpu_engine.h"
+#include "runtime/device.h"
 #include "runtime/settings.h"
 
 namespace torch_npu {
 namespace {
+
+std::atomic<EngineState> state{EngineState::kNotStarted};
 
 Engine* make_engine() {
   const std::string name = read_setting("TORCH_NPU_ENGINE").value_or("cpu");
@@ -15,12 +24,31 @@ Engine* make_engine() {
   return make_cpu_engine();
 }
 
+// Every setting is read before anything is made, so that a bad one can be corrected.
+Engine* start_engine() {
+  chip();
+  allocator_settings();
+  fixed_device_count();
+  Engine* started = make_engine();
+  c10::SetAllocator(kNpu, &started->allocator());
+  state = EngineState::kRunning;
+  pthread_atfork(nullptr, nullptr, [] { state = EngineState::kForked; });
+  return started;
+}
+
 }  // namespace
 
 Engine& engine() {
   // Never destroyed: tensors are still freed while the process exits.
-  static Engine* const instance = make_engine();
+  static Engine* const instance = start_engine();
   return *instance;
+}
+
+EngineState engine_state() noexcept { return state.load(std::memory_order_relaxed); }
+
+void check_not_forked() {
+  TORCH_CHECK(engine_state() != EngineState::kForked,
+              "Cannot re-initialize NPU in forked subprocess. With multiprocessing, choose the 'spawn' start method.");
 }
 
 }  // namespace torch_npu

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
-#include <c10/core/Allocator.h>
-#include <c10/core/CachingDeviceAllocator.h>
+
+#include "runtime/allocator.h"
 
 namespace torch_npu {
 
@@ -18,7 +18,7 @@ class Engine {
   virtual c10::Device device(c10::DeviceIndex index) const = 0;
 
   // Serves npu storages, and keeps the statistics.
-  virtual c10::DeviceAllocator& allocator() = 0;
+  virtual Allocator& allocator() = 0;
 
   // Makes this thread's engine allocations workspace of npu:`index`, or ordinary ones again for -1.
   // Returns the previous setting.
@@ -31,8 +31,13 @@ class Engine {
   virtual at::Generator generator(uint64_t seed, uint64_t offset) const = 0;
 };
 
-// The engine named by TORCH_NPU_ENGINE, made at the first call that succeeds.
+// The engine named by TORCH_NPU_ENGINE. The first call that succeeds starts the device, and fixes all settings.
 Engine& engine();
+
+// As on the chip, a child forked from a running device cannot use it.
+enum class EngineState : int8_t { kNotStarted, kRunning, kForked };
+EngineState engine_state() noexcept;
+void check_not_forked();
 
 // While it lives, the engine's kernels allocate from the memory of npu:`index`.
 class WorkspaceScope {

@@ -1,25 +1,14 @@
-// PyTorch's view of devices, streams and events. Work runs at once and in program order, so a stream is only a
-// name and an event only a time.
+// PyTorch's view of devices, streams and events.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/headeronly/version.h>
 
-#include <array>
-#include <atomic>
-#include <chrono>
+#include <bit>
 
 #include "runtime/device.h"
+#include "runtime/stream.h"
 
 namespace torch_npu {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-constexpr c10::StreamId kDefaultStream = 0;
-thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
-std::atomic<c10::StreamId> next_stream{kDefaultStream + 1};
-
-c10::Stream make_stream(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, {kNpu, resolve_device(device.index())}, id);
-}
 
 class NpuGuard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -47,40 +36,51 @@ class NpuGuard final : public c10::impl::DeviceGuardImplInterface {
     }
   }
 
+  c10::DeviceCapability getDeviceCapability(c10::Device device) const override {
+    resolve_device(device.index());
+    return {};  // every dtype, as on the engine
+  }
+
   c10::Stream getStream(c10::Device device) const override {
-    return make_stream(device, current_streams.at(resolve_device(device.index())));
+    return find_stream(device.index(), current_stream_id(resolve_device(device.index())));
   }
 
-  c10::Stream getDefaultStream(c10::Device device) const override { return make_stream(device, kDefaultStream); }
-
-  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
-    return make_stream(device, next_stream++);
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return next_stream(device.index(), StreamPool::kDefault);
   }
 
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
-    return getNewStream(device, 0);
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return getStreamFromGlobalPool(device, priority < 0);
+  }
+
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    return next_stream(device.index(), high_priority ? StreamPool::kHighPriority : StreamPool::kNormal);
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    c10::StreamId& current = current_streams.at(resolve_device(stream.device_index()));
-    return make_stream(stream.device(), std::exchange(current, stream.id()));
+    const c10::DeviceIndex index = find_stream(stream.device_index(), stream.id()).device_index();
+    return find_stream(index, std::exchange(current_stream_id(index), stream.id()));
   }
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13
+  void* getStreamNativeHandle(c10::Stream stream) const override { return std::bit_cast<void*>(stream_handle(stream)); }
+#endif
 
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
     if (*event == nullptr) {
-      *event = new Clock::time_point();
+      *event = new EventTime();
     }
-    *static_cast<Clock::time_point*>(*event) = Clock::now();
+    *static_cast<EventTime*>(*event) = EventTime::clock::now();
   }
 
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
+    delete static_cast<EventTime*>(event);
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
     TORCH_CHECK(start != nullptr && end != nullptr, "Both events must be recorded before calculating elapsed time");
-    const auto elapsed = *static_cast<Clock::time_point*>(end) - *static_cast<Clock::time_point*>(start);
+    const auto elapsed = *static_cast<EventTime*>(end) - *static_cast<EventTime*>(start);
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 

@@ -1,11 +1,11 @@
-// Pinned host memory. Copies are synchronous, so this is ordinary memory that is remembered as pinned.
+// Pinned host memory. Copies are synchronous, so this is ordinary memory, cached as the device's is.
 #pragma once
 
-#include <c10/core/Allocator.h>
+#include <ATen/core/CachingHostAllocator.h>
 
 namespace torch_npu {
 
-c10::Allocator& pinned_allocator();
+at::HostAllocator& pinned_allocator();
 bool is_pinned(const void* address);
 
 }  // namespace torch_npu

@@ -9,6 +9,7 @@ from torch.utils.backend_registration import generate_methods_for_privateuse1_ba
 
 from torch_npu import _C
 from torch_npu.npu import _legacy_types
+from torch_npu.utils import storage
 
 
 def register(device_module: ModuleType) -> None:
@@ -19,6 +20,7 @@ def register(device_module: ModuleType) -> None:
         if name.startswith(f"{device_module.__name__}."):
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     _C._register()
+    storage._register()
     torch._tensor_classes.update(_legacy_types.TENSOR_TYPES)
     torch._storage_classes.update(_legacy_types.STORAGE_TYPES)
     generate_methods_for_privateuse1_backend(for_storage=True)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 DRAWS = [
     lambda: torch.rand(64, device="npu"),
@@ -56,3 +57,11 @@ def test_generators_belong_to_their_device_type():
         torch.rand(2, device="npu", generator=torch.Generator())
     with pytest.raises(RuntimeError, match="device"):
         torch.rand(2, generator=torch.Generator("npu"))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_replays_the_devices_samples(reentrant):
+    x = torch.ones(256, device="npu:1", requires_grad=True)
+    y = checkpoint(torch.nn.functional.dropout, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and 0 < y.count_nonzero() < 256

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from torch_npu import _C
 
-_initialized = False
-
 
 def _is_in_bad_fork() -> bool:
     return _C._is_in_bad_fork()
@@ -13,18 +11,11 @@ def _is_in_bad_fork() -> bool:
 
 def is_initialized() -> bool:
     """Whether this process has used the device."""
-    return _initialized and not _is_in_bad_fork()
+    return _C._is_initialized()
 
 
 def _lazy_init() -> None:
-    global _initialized
-    if _is_in_bad_fork():
-        raise RuntimeError(
-            "Cannot re-initialize NPU in forked subprocess. With multiprocessing, choose the 'spawn' start method."
-        )
-    if not _initialized:
-        _C._initialize()
-        _initialized = True
+    _C._initialize()
 
 
 def init() -> None:

@@ -1,12 +1,17 @@
 """Device memory. Results count as allocated; a kernel's temporaries are only reserved."""
 
+import atexit
 import collections
+import os
+import pickle
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from torch_npu import _C
 from torch_npu.npu._hardware import _needs_chip
 from torch_npu.npu._memory_summary import summarize
 from torch_npu.npu._state import _lazy_init, is_initialized
@@ -19,6 +24,10 @@ __all__ = [
     "change_current_allocator",
     "empty_cache",
     "get_allocator_backend",
+    "get_per_process_memory_fraction",
+    "host_empty_cache",
+    "host_memory_stats",
+    "host_memory_stats_as_nested_dict",
     "max_memory_allocated",
     "max_memory_cached",
     "max_memory_reserved",
@@ -26,13 +35,17 @@ __all__ = [
     "memory_allocated",
     "memory_cached",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
+    "reset_accumulated_host_memory_stats",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
+    "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
 ]
 
 
@@ -126,6 +139,99 @@ def empty_cache() -> None:
     """Gives unused pages of all devices back to the host."""
     if is_initialized():
         torch.accelerator.empty_cache()
+
+
+def get_per_process_memory_fraction(device: _Device = None) -> float:
+    return _C._memory_fraction(_started(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: _Device = None) -> None:
+    """Limits allocated memory to a share of the chip's. Beyond it, allocations raise `torch.OutOfMemoryError`."""
+    if not isinstance(fraction, float):
+        raise TypeError(f"Invalid type for fraction argument: expected a float, but got {type(fraction).__name__}")
+    _C._set_memory_fraction(_started(device), fraction)
+
+
+def _set_allocator_settings(settings: str) -> None:
+    """Takes the text of PYTORCH_NPU_ALLOC_CONF."""
+    _C._set_allocator_settings(settings)
+
+
+def _choice(name: str, value: str | None, choices: list[str | None]) -> int:
+    if value not in choices:
+        raise ValueError(f"_record_memory_history: expected {name} to be one of {choices}, but got {value!r}")
+    return choices.index(value)
+
+
+def _record_memory_history(
+    enabled: str | None = "all",
+    context: str | None = "all",
+    stacks: str = "all",
+    max_entries: int = sys.maxsize,
+    device: _Device = None,
+) -> None:
+    """Starts or stops recording for `_snapshot`, on all devices as on the chip.
+
+    `enabled` is None, "state" for the live blocks, or "all" for the last `max_entries` allocations and frees too.
+    `context` gives call stacks to nothing (None), to live blocks ("state"), to allocations too ("alloc"), or also
+    to frees ("all"). `stacks` is "python", or "all" to add C++ frames.
+    """
+    level = _choice("enabled", enabled, [None, "state", "all"])
+    depth = _choice("context", context, [None, "state", "alloc", "all"])
+    with_cpp = _choice("stacks", stacks, ["python", "all"]) == 1
+    if max_entries < 0:
+        raise ValueError(f"_record_memory_history: expected max_entries of at least 0, but got {max_entries}")
+    _lazy_init()
+    _C._record_memory_history(max_entries if level == 2 else 0, depth if level else 0, with_cpp)
+
+
+@atexit.register
+def _stop_recording() -> None:
+    """Tensors are still freed when the interpreter can no longer be asked for a stack."""
+    if is_initialized():
+        _record_memory_history(None)
+
+
+def _snapshot(device: _Device = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
+    """The `segments` and `device_traces` of all devices, as `torch.cuda._memory_viz` reads them."""
+    if augment_with_fx_traces:
+        raise NotImplementedError("_snapshot: augment_with_fx_traces is not implemented")
+    return _C._memory_snapshot() if is_initialized() else {"segments": [], "device_traces": []}
+
+
+def _dump_snapshot(
+    filename: str | os.PathLike[str] = "dump_snapshot.pickle", augment_with_fx_traces: bool = False
+) -> None:
+    snapshot = _snapshot(augment_with_fx_traces=augment_with_fx_traces)
+    with open(filename, "wb") as file:
+        pickle.dump(snapshot, file)
+
+
+def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+    """The reserved segments of all devices, and the blocks in each. All belong to the default pool, (0, 0)."""
+    return [part for part in _snapshot()["segments"] if mempool_id in (None, part["segment_pool_id"])]
+
+
+def host_memory_stats_as_nested_dict() -> dict[str, Any]:
+    """The counters of pinned memory: `active_bytes` are in use, and `allocated_bytes` include the cache."""
+    return _C._host_memory_stats()
+
+
+def host_memory_stats() -> dict[str, Any]:
+    return collections.OrderedDict(sorted(_leaves(host_memory_stats_as_nested_dict())))
+
+
+def reset_accumulated_host_memory_stats() -> None:
+    _C._reset_accumulated_host_memory_stats()
+
+
+def reset_peak_host_memory_stats() -> None:
+    _C._reset_peak_host_memory_stats()
+
+
+def host_empty_cache() -> None:
+    """Gives unused pages of pinned memory back to the host."""
+    _C._empty_host_cache()
 
 
 _raw_blocks: dict[int, torch.Tensor] = {}

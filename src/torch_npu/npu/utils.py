@@ -68,7 +68,7 @@ def _existing_index(device: _Device, role: str = "device") -> int:
 
 def device_count() -> int:
     """TORCH_NPU_DEVICE_COUNT, else the ids in ASCEND_RT_VISIBLE_DEVICES, else LOCAL_WORLD_SIZE, else 1."""
-    return _C._device_count()
+    return _C._npu_getDeviceCount()
 
 
 def is_available() -> bool:
@@ -211,7 +211,7 @@ def clear_npu_overflow_flag() -> None:
 
 
 def get_soc_version() -> int:
-    return _C._chip().soc_version
+    return _C._npu_get_soc_version()
 
 
 def get_cann_version(module: str = "CANN") -> str:

@@ -1,0 +1,47 @@
+#include "runtime/stream.h"
+
+#include <array>
+#include <atomic>
+
+#include "runtime/device.h"
+
+namespace torch_npu {
+namespace {
+
+constexpr int64_t kSlots = 32;
+constexpr std::array<int64_t, 5> kPoolSizes = {1, 0, 4, kSlots, kSlots};
+constexpr int64_t kIdsPerDevice = 256;
+
+bool is_stream_id(c10::StreamId id) {
+  return id >= 0 && id / kSlots < std::ssize(kPoolSizes) && id % kSlots < kPoolSizes.at(id / kSlots);
+}
+
+}  // namespace
+
+c10::Stream find_stream(int64_t index, c10::StreamId id) {
+  TORCH_CHECK(is_stream_id(id), "Unrecognized stream: expected the id of an npu stream, but got ", id);
+  return c10::Stream(c10::Stream::UNSAFE, {kNpu, resolve_device(index)}, id);
+}
+
+c10::Stream next_stream(c10::DeviceIndex index, StreamPool pool) {
+  static std::array<std::array<std::atomic<uint32_t>, kPoolSizes.size()>, kMaxDevices> taken{};
+  const auto number = static_cast<int64_t>(pool);
+  return find_stream(index, number * kSlots + taken.at(resolve_device(index)).at(number)++ % kPoolSizes.at(number));
+}
+
+c10::StreamId& current_stream_id(c10::DeviceIndex resolved) {
+  thread_local std::array<c10::StreamId, kMaxDevices> current{};
+  return current.at(resolved);
+}
+
+uintptr_t stream_handle(c10::Stream stream) { return (stream.device_index() + 1) * kIdsPerDevice + stream.id(); }
+
+c10::Stream stream_with_handle(uintptr_t handle) {
+  const auto index = static_cast<int64_t>(handle / kIdsPerDevice) - 1;
+  const auto id = static_cast<c10::StreamId>(handle % kIdsPerDevice);
+  TORCH_CHECK(index >= 0 && index < fixed_device_count() && is_stream_id(id),
+              "Unrecognized stream: expected the npu_stream of a stream of this process, but got ", handle);
+  return find_stream(index, id);
+}
+
+}  // namespace torch_npu

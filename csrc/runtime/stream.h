@@ -1,0 +1,27 @@
+// Streams and events. Work runs at once and in program order, so a stream is only a name and an event only a time.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <chrono>
+
+namespace torch_npu {
+
+// As on the chip, an id is 32 * pool + slot, and each pool hands out its streams in rotation.
+enum class StreamPool : int8_t { kDefault = 0, kSyncLaunch = 2, kNormal = 3, kHighPriority = 4 };
+
+// The stream `id` of a device, if there is such a stream; the index -1 stands for the current device.
+c10::Stream find_stream(int64_t index, c10::StreamId id);
+c10::Stream next_stream(c10::DeviceIndex index, StreamPool pool);
+
+// This thread's stream on a device that exists.
+c10::StreamId& current_stream_id(c10::DeviceIndex resolved);
+
+// Stands in for the address of CANN's stream: distinct for each stream, and never null.
+uintptr_t stream_handle(c10::Stream stream);
+c10::Stream stream_with_handle(uintptr_t handle);
+
+// What the id of a recorded event points to.
+using EventTime = std::chrono::steady_clock::time_point;
+
+}  // namespace torch_npu
