@@ -1,7 +1,9 @@
 import gc
+import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,3 +142,13 @@ def test_a_child_forked_while_the_allocator_is_busy_can_free_tensors(run_python)
         os._exit(0)
     """
     assert run_python(program) == "{7}"
+
+
+def test_eight_threads_with_varying_shapes(run_python):
+    script = Path(__file__).with_name("stress.py")
+    program = f"import json, runpy; print(json.dumps(runpy.run_path({str(script)!r})['main'](500)))"
+    report = json.loads(run_python(program))
+    assert report["wrong"] == report["leaked_bytes"] == 0
+    if "asan" not in os.environ.get("LD_PRELOAD", ""):  # it holds freed memory back
+        resident = report["resident_mib_after_each_round"]
+        assert resident[-1] - resident[1] < 8 and report["reserved_over_allocated"] < 1.5
