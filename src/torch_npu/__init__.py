@@ -1,5 +1,6 @@
 """A portable `npu` device for PyTorch: an independent implementation of the interface of Huawei's torch_npu."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from torch_npu import _preconditions  # noqa: F401
@@ -22,6 +23,9 @@ for _name, _operator in _registration.ascend_operators().items():
         globals()[_name] = _operator
         if not _name.startswith("_"):
             __all__ += [_name]
+
+if _registration.wants_transfer():
+    importlib.import_module("torch_npu.contrib.transfer_to_npu")
 
 if TYPE_CHECKING:
 

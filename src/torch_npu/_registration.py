@@ -1,5 +1,6 @@
 """Makes `npu` a PyTorch device."""
 
+import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -27,6 +28,14 @@ def register(device_module: ModuleType) -> None:
     # Lazy modules' parameters refuse every method but those listed, such as .cuda().
     uninitialized: Any = torch.nn.parameter.UninitializedParameter
     uninitialized._allowed_methods.append(vars(torch.Tensor)["npu"])
+
+
+def wants_transfer() -> bool:
+    """Whether TORCH_TRANSFER_TO_NPU asks for CUDA scripts to be run on npu."""
+    setting = os.environ.get("TORCH_TRANSFER_TO_NPU", "").strip()
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"Invalid value for TORCH_TRANSFER_TO_NPU: expected 0 or 1, but got {setting!r}")
+    return setting == "1"
 
 
 def ascend_operators() -> dict[str, Any]:

@@ -3,6 +3,8 @@ import json
 import pytest
 import torch
 
+from torch_npu import _registration
+
 COUNTS = [
     ({}, 1),
     ({"LOCAL_WORLD_SIZE": "4"}, 4),
@@ -94,3 +96,10 @@ def test_cann_version():
     assert torch.npu.utils.get_cann_version() == "9.0.0"
     assert all(map(at_least, ["8.1.RC1", "9.0.RC2", "9.0.0"]))
     assert not any(map(at_least, ["9.0.1", "9.1.RC1", "10.0.0"]))
+
+
+def test_the_transfer_switch_redirects_a_script_that_never_mentions_npu(run_python, monkeypatch):
+    assert run_python("import torch; print(torch.ones(1).cuda().device)", TORCH_TRANSFER_TO_NPU=" 1 ") == "npu:0"
+    monkeypatch.setenv("TORCH_TRANSFER_TO_NPU", "yes")
+    with pytest.raises(ValueError, match=r"TORCH_TRANSFER_TO_NPU.*'yes'"):
+        _registration.wants_transfer()
