@@ -5,15 +5,16 @@
 namespace torch_npu::kernels {
 namespace {
 
+// A tile's rows of a stay in the first-level cache at this depth, beside the columns of b that stream through it.
+constexpr int64_t kDepth = 256;
+using OperandPanel = Panel<std::integral_constant<int64_t, padded_stride(kDepth)>>;
+
 // A right panel this wide takes 200 KiB, and stays in the second-level cache while each strip of a passes over it.
 constexpr int64_t kPanelColumns = 192;
 
 // Each block widens its own share of a and b. At this size that is 2% of its time, and its sums take 2 MiB.
 constexpr int64_t kMaxBlockRows = 600;
 constexpr int64_t kMaxBlockColumns = 5 * kPanelColumns;
-
-// A multiply-add is about this many times cheaper than streaming an element, which is parallel_for's unit of cost.
-constexpr int64_t kProductsPerElement = 8;
 
 class Grid {
  public:
@@ -52,10 +53,9 @@ class Grid {
 };
 
 struct Workspace {
-  float* left;
-  float* right;
-  float* sums;
-  int64_t sums_stride;
+  OperandPanel left;
+  OperandPanel right;
+  Panel<> sums;
 };
 
 template <class T>
@@ -72,12 +72,10 @@ void multiply_block(const Gemm& task, int64_t index, const Block block, const Wo
       widen_right(b, {p, depth, block.first_column + j, columns}, space.right);
       for (int64_t i = 0; i < block.rows; i += kTileRows) {
         const int64_t rows = smaller(kTileRows, block.rows - i);
-        float* sums = task.k > kDepth ? space.sums + i * space.sums_stride + j : space.sums;
-        multiply_strip(space.left + i * kPanelStride, rows, space.right, columns, depth,
-                       {sums, space.sums_stride, /*accumulate=*/p > 0});
+        const Panel<> sums{task.k > kDepth ? space.sums.row(i) + j : space.sums.data, space.sums.stride};
+        multiply_strip(space.left.from(i), space.right, {rows, columns, depth}, sums, /*add=*/p > 0);
         if (p + depth == task.k) {
-          finish_block<T>(task, index, {block.first_row + i, rows, block.first_column + j, columns}, sums,
-                          space.sums_stride);
+          finish_block<T>(task, index, {block.first_row + i, rows, block.first_column + j, columns}, sums);
         }
       }
     }
@@ -90,16 +88,16 @@ template <>
 void run<kIsa>(const Gemm& task) {
   const Grid grid(task);
   const int64_t blocks = task.batch * grid.count();
-  const int64_t sums_stride = round_up(grid.max_columns(), 32) + 16;  // an odd number of cache lines
-  const PerThread<float> left(blocks, grid.max_rows() * kPanelStride);
-  const PerThread<float> right(blocks, smaller(kPanelColumns, grid.max_columns()) * kPanelStride);
+  const int64_t sums_stride = padded_stride(grid.max_columns());
+  const PerThread<float> left(blocks, grid.max_rows() * padded_stride(kDepth));
+  const PerThread<float> right(blocks, smaller(kPanelColumns, grid.max_columns()) * padded_stride(kDepth));
   const PerThread<float> sums(blocks, (task.k > kDepth ? grid.max_rows() : kTileRows) * sums_stride);
   const int64_t cost = grid.max_rows() * grid.max_columns() * task.k / kProductsPerElement;
   with_element_type(task.dtype, [&]<class T>(T) {
     parallel_for(blocks, cost, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         multiply_block<T>(task, i / grid.count(), grid.block(i % grid.count()),
-                          {left.mine(), right.mine(), sums.mine(), sums_stride});
+                          {{left.mine(), {}}, {right.mine(), {}}, {sums.mine(), sums_stride}});
       }
     });
   });

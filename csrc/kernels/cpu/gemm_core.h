@@ -16,13 +16,13 @@ constexpr int64_t kTileVectors = 2;
 constexpr int64_t kTileRows = kIsa == Isa::kAvx512 ? 12 : 6;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
-// A tile's rows of a stay in the first-level cache at this depth, beside the columns of b that stream through it.
-constexpr int64_t kDepth = 256;
+// A multiply-add is about this many times cheaper than streaming an element, which is parallel_for's unit of cost.
+constexpr int64_t kProductsPerElement = 8;
 
-// The row stride of a widened block of a. The spare cache line keeps rows from competing for the same cache sets.
-constexpr int64_t kPanelStride = kDepth + 16;
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
-NPU_INLINE int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
+// Room for whole vectors, in an odd number of cache lines, so that rows do not compete for the same cache sets.
+constexpr int64_t padded_stride(int64_t floats) { return round_up(floats, 32) + 16; }
 
 // Calls body(std::integral_constant<int64_t, count>) for a count from 1 to kMax.
 template <int64_t kMax, class Body>
@@ -67,15 +67,15 @@ struct Block {
   int64_t columns;
 };
 
-// Widens a block of a matrix. The vector that starts at (row, column) of the block goes to place(row, column), and the
-// last one of a row is padded with zeros. Lines are short here, so the hardware would not fetch ahead by itself.
-template <class T, class Place>
-NPU_INLINE void widen_block(const Lines<T> from, const Block block, const Place place) {
+// Calls put(row, column, vector, count) for each vector of the rows of a block, counted from its corner. Lanes from
+// `count` on are zero. Lines are short here, so the hardware would not fetch ahead by itself.
+template <class T, class Put>
+NPU_INLINE void visit_block(const Lines<T> from, const Block block, const Put put) {
   if (!from.transposed) {
     for (int64_t row = 0; row < block.rows; ++row) {
       for_each_vector(block.columns, [&](int64_t column, int64_t count) {
         from.prefetch(block.first_row + row + 8, block.first_column + column);
-        store(place(row, column), load(from.at(block.first_row + row, block.first_column + column), count));
+        put(row, column, load(from.at(block.first_row + row, block.first_column + column), count), count);
       });
     }
     return;
@@ -95,46 +95,50 @@ NPU_INLINE void widen_block(const Lines<T> from, const Block block, const Place 
 #pragma GCC unroll 16
       for (int64_t i = 0; i < kLanes; ++i) {
         if (i < rows) {
-          store(place(row + i, column), square[i]);
+          put(row + i, column, square[i], columns);
         }
       }
     });
   });
 }
 
-// a: rows of kPanelStride floats.
-template <class T>
-[[gnu::noinline, gnu::flatten]] void widen_left(const Lines<T>& from, const Block& block, float* panel) {
-  widen_block(from, block, [=](int64_t row, int64_t column) { return panel + row * kPanelStride + column; });
+// Widened floats. A left operand, and the sums, are rows `stride` apart and padded to whole vectors. A right operand
+// has `stride` rows of kTileColumns floats for each kTileColumns of its columns. The stride may be a constant type.
+template <class Stride = int64_t>
+struct Panel {
+  float* row(int64_t index) const { return data + index * stride; }
+  Panel from(int64_t index) const { return {row(index), stride}; }
+  Lines<float> matrix(bool transposed) const { return {{data, transposed, 0, stride}, 0}; }
+
+  float* data;
+  Stride stride;
+};
+
+template <class T, class Stride>
+[[gnu::noinline, gnu::flatten]] void widen_left(const Lines<T>& from, const Block& block, Panel<Stride> to) {
+  visit_block(from, block,
+              [=](int64_t row, int64_t column, Vec v, int64_t /*count*/) { store(to.row(row) + column, v); });
 }
 
-// b: for each kTileColumns columns, kPanelStride rows of that many floats.
-template <class T>
-[[gnu::noinline, gnu::flatten]] void widen_right(const Lines<T>& from, const Block& block, float* panel) {
-  widen_block(from, block, [=](uint64_t row, uint64_t column) {
-    return panel + (column / kTileColumns * kPanelStride + row) * kTileColumns + column % kTileColumns;
+template <class T, class Stride>
+[[gnu::noinline, gnu::flatten]] void widen_right(const Lines<T>& from, const Block& block, Panel<Stride> to) {
+  visit_block(from, block, [=](uint64_t row, uint64_t column, Vec v, int64_t /*count*/) {
+    store(to.data + (column / kTileColumns * to.stride + row) * kTileColumns + column % kTileColumns, v);
   });
 }
 
-// Where a product of panels goes: `stride` floats a row, padded to whole vectors.
-struct Sums {
-  float* data;
-  int64_t stride;
-  bool accumulate;
-};
-
-template <int64_t kRows, int64_t kVectors>
-NPU_INLINE void multiply_tile(const float* a, const float* b, int64_t depth, const Sums sums) {
+template <int64_t kRows, int64_t kVectors, class Stride>
+NPU_INLINE void multiply_tile(const Panel<Stride> a, const float* b, int64_t depth, const Panel<> sums, bool add) {
   Vec tile[kRows][kVectors] = {};
 #pragma GCC unroll 12
   for (int64_t i = 0; i < kRows; ++i) {
-    __builtin_prefetch(sums.data + i * sums.stride, 1);
+    __builtin_prefetch(sums.row(i), 1);
   }
 #pragma GCC unroll 4
   for (int64_t p = 0; p < depth; ++p) {
 #pragma GCC unroll 12
     for (int64_t i = 0; i < kRows; ++i) {
-      const Vec left = splat(a[i * kPanelStride + p]);
+      const Vec left = splat(a.row(i)[p]);
 #pragma GCC unroll 4
       for (int64_t j = 0; j < kVectors; ++j) {
         tile[i][j] += left * load(b + p * kTileColumns + j * kLanes);
@@ -145,20 +149,26 @@ NPU_INLINE void multiply_tile(const float* a, const float* b, int64_t depth, con
   for (int64_t i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kVectors; ++j) {
-      float* to = sums.data + i * sums.stride + j * kLanes;
-      store(to, sums.accumulate ? load(to) + tile[i][j] : tile[i][j]);
+      float* to = sums.row(i) + j * kLanes;
+      store(to, add ? load(to) + tile[i][j] : tile[i][j]);
     }
   }
 }
 
-// Up to kTileRows rows of a left panel, times a right panel.
-[[gnu::noinline, gnu::flatten]] inline void multiply_strip(const float* a, int64_t rows, const float* b,
-                                                           int64_t columns, int64_t depth, const Sums sums) {
-  with_constant<kTileRows>(rows, [&](auto tile_rows) {
-    for (int64_t column = 0; column < columns; column += kTileColumns) {
-      with_constant<kTileVectors>(divide_up(columns - column, kLanes), [&](auto vectors) {
-        multiply_tile<tile_rows, vectors>(a, b + column * kPanelStride, depth,
-                                          {sums.data + column, sums.stride, sums.accumulate});
+struct Strip {
+  int64_t rows;  // at most kTileRows
+  int64_t columns;
+  int64_t depth;
+};
+
+// Writes a @ b to the sums, or adds it.
+template <class Stride>
+[[gnu::noinline, gnu::flatten]] void multiply_strip(const Panel<Stride> a, const Panel<Stride> b, const Strip strip,
+                                                    const Panel<> sums, bool add) {
+  with_constant<kTileRows>(strip.rows, [&](auto rows) {
+    for (int64_t column = 0; column < strip.columns; column += kTileColumns) {
+      with_constant<kTileVectors>(divide_up(strip.columns - column, kLanes), [&](auto vectors) {
+        multiply_tile<rows, vectors>(a, b.row(column), strip.depth, {sums.data + column, sums.stride}, add);
       });
     }
   });
@@ -166,17 +176,16 @@ NPU_INLINE void multiply_tile(const float* a, const float* b, int64_t depth, con
 
 // Scales the sums of a block of matrix `index`, adds the addend, and rounds them into the output.
 template <class T>
-[[gnu::noinline, gnu::flatten]] void finish_block(const Gemm& task, int64_t index, const Block& block,
-                                                  const float* sums, int64_t stride) {
+[[gnu::noinline, gnu::flatten]] void finish_block(const Gemm& task, int64_t index, const Block& block, Panel<> sums) {
   const float alpha = task.alpha;
   const float beta = task.beta;
-  for (int64_t row = block.first_row; row < block.first_row + block.rows; ++row, sums += stride) {
+  for (int64_t row = block.first_row; row < block.first_row + block.rows; ++row, sums = sums.from(1)) {
     const Output<T> out(static_cast<T*>(task.out) + (index * task.m + row) * task.n + block.first_column, 0);
     if (task.addend.data == nullptr) {
-      map(block.columns, out, [=](Vec sum) { return alpha * sum; }, sums);
+      map(block.columns, out, [=](Vec sum) { return alpha * sum; }, sums.data);
     } else {
       const T* addend = Lines<T>(task.addend, index).at(row, block.first_column);
-      map(block.columns, out, [=](Vec sum, Vec term) { return alpha * sum + beta * term; }, sums, addend);
+      map(block.columns, out, [=](Vec sum, Vec term) { return alpha * sum + beta * term; }, sums.data, addend);
     }
   }
 }

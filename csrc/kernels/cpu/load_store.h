@@ -158,10 +158,14 @@ NPU_INLINE Ints load_ints(const int32_t* from) {
   return v;
 }
 
-// Clears the lanes from `count` on.
-NPU_INLINE Vec keep_first(Vec v, int64_t count) {
+NPU_INLINE Ints lane_numbers() {
   constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load_ints(kNumbers) < static_cast<int32_t>(count) ? v : Vec{};
+  return load_ints(kNumbers);
+}
+
+// Replaces the lanes from `count` on.
+NPU_INLINE Vec keep_first(Vec v, int64_t count, Vec rest = Vec{}) {
+  return lane_numbers() < static_cast<int32_t>(count) ? v : rest;
 }
 
 }  // namespace

@@ -94,6 +94,15 @@ NPU_INLINE float sum_lanes(Vec v) {
   }
 }
 
+template <int kDistance = kLanes / 2>
+NPU_INLINE float largest_lane(Vec v) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    return largest_lane<kDistance / 2>(larger(v, shuffle<Rotate<kDistance>>(v, v)));
+  }
+}
+
 // Within each group of four lanes, interleaves runs of kWidth lanes from the low (0) or high (1) halves of a and b.
 template <int kWidth, int kHalf>
 struct ZipInGroups {
@@ -149,11 +158,16 @@ NPU_INLINE Vec permute(Vec a, Vec b, Ints lanes) {
 #endif
 }
 
-// Lane i of the result is base[offsets[i]].
-NPU_INLINE Vec gather(const float* base, const int32_t* offsets) {
+// Lane i of the result is lane(i).
+template <class Lane>
+NPU_INLINE Vec from_lanes(const Lane& lane) {
   return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
-    return Vec{base[offsets[kLane]]...};
+    return Vec{lane(kLane)...};
   }(std::make_index_sequence<kLanes>());
+}
+
+NPU_INLINE Vec gather(const float* base, const int32_t* offsets) {
+  return from_lanes([=](int64_t i) { return base[offsets[i]]; });
 }
 
 // The low (0) or high (1) half of the lanes.

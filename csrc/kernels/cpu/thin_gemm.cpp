@@ -142,7 +142,7 @@ void run<kIsa>(const ThinGemm& task) {
   const int64_t rows = passes * pass_rows;
   const Walk walk(task, rows);
   const int64_t pieces = divide_up(task.n, walk.columns);
-  const int64_t a_stride = round_up(task.k, 32) + 16;
+  const int64_t a_stride = padded_stride(task.k);
   const int64_t sum_count = rows * walk.columns * (task.b.transposed ? kLanes : 1);
   const PerThread<float> all_left(task.batch * pieces, rows * a_stride);
   const PerThread<float> all_sums(task.batch * pieces, sum_count);
@@ -156,8 +156,7 @@ void run<kIsa>(const ThinGemm& task) {
         const int64_t first = piece % pieces * walk.columns;
         const int64_t columns = smaller(walk.columns, task.n - first);
         if (piece == begin || first == 0) {
-          widen_block(Lines<T>(task.a, index), {0, task.m, 0, task.k},
-                      [=](int64_t row, int64_t column) { return left + row * a_stride + column; });
+          widen_left(Lines<T>(task.a, index), {0, task.m, 0, task.k}, Panel<>{left, a_stride});
         }
         std::memset(sums, 0, sum_count * sizeof(float));
         const Operands<T> x{left, a_stride, task.m, {task.b, index}};
@@ -169,7 +168,7 @@ void run<kIsa>(const ThinGemm& task) {
         for (int64_t i = 0; task.b.transposed && i < task.m * walk.columns; ++i) {
           sums[i] = sum_lanes(load(sums + i * kLanes));
         }
-        finish_block<T>(task, index, {0, task.m, first, columns}, sums, walk.columns);
+        finish_block<T>(task, index, {0, task.m, first, columns}, {sums, walk.columns});
       }
     });
   });
