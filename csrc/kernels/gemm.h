@@ -28,7 +28,7 @@ struct Gemm {
   Matrix addend;  // [m, n], dense and not transposed; its data may be null
   float alpha;
   float beta;
-  void* out;  // contiguous [batch, m, n]
+  void* out;  // contiguous [batch, m, n]; it may be the addend
 };
 
 // The same product for so few rows that reading b is the work, as in decoding.

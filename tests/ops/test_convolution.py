@@ -19,14 +19,17 @@ def with_gradients(tensors, grad, options):
 
 
 def assert_convolution(x_shape, weight_shape, dtype, layout="contiguous", **options):
-    """Checks the result and the three gradients. The same sums over absolute values bound their rounding errors."""
+    """Checks the result and the three gradients. The same sums over absolute values, and over ones, bound the errors."""
     channels = weight_shape[1] * options.get("groups", 1) if options.get("transposed") else weight_shape[0]
     tensors = [arrange(normal(shape, dtype), layout) for shape in (x_shape, weight_shape, (channels,))]
     grad = arrange(normal(convolve(*(each.to("meta") for each in tensors), **options).shape, dtype), layout)
     exact = with_gradients(map(wide, tensors), wide(grad), options)
     magnitudes = with_gradients([wide(each).abs() for each in tensors], wide(grad).abs(), options)
-    for actual, expected, magnitude in zip(with_gradients(tensors, grad, options), exact, magnitudes, strict=True):
-        assert_rounded(actual, expected.detach(), dtype, magnitude=magnitude.detach(), ulps=8)
+    terms = with_gradients([torch.ones_like(wide(each)) for each in tensors], torch.ones_like(wide(grad)), options)
+    results = with_gradients(tensors, grad, options)
+    for actual, expected, magnitude, count in zip(results, exact, magnitudes, terms, strict=True):
+        # The error of a running sum grows with the root of its length.
+        assert_rounded(actual, expected.detach(), dtype, magnitude=magnitude.detach(), ulps=1 + count.detach().sqrt())
 
 
 @each_half
@@ -70,3 +73,27 @@ def test_bad_shapes_are_refused(channels):
         convolve(ones(1, channels, 3), weight, ones(channels + 1))
     with rejected_by("groups"):
         convolve(ones(1, channels, 3), weight, None, groups=0)
+
+
+@each_dtype(dtypes=[torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("x_shape", "outputs", "padding"),
+    [((3, 64, 14, 14), 64, 1), ((3, 65, 9, 37), 83, 0), ((1, 70, 41, 13), 67, 2), ((2, 64, 41, 42), 64, 1)],
+    ids=str,
+)
+def test_winograd(x_shape, outputs, padding, dtype):
+    assert_convolution(x_shape, (outputs, x_shape[1], 3, 3), dtype, padding=padding)
+
+
+@each_layout
+def test_winograd_on_strided_arguments(layout):
+    assert_convolution((2, 129, 17, 16), (130, 129, 3, 3), torch.float32, layout, padding=1)
+
+
+def test_winograd_keeps_the_memory_format_and_the_reach_of_a_nan():
+    x, weight = normal((2, 128, 20, 20)), normal((128, 128, 3, 3))
+    x[0, 3, 7, 10] = x[1, 0, 19, 0] = torch.nan
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        y = convolve(x.npu().contiguous(memory_format=memory_format), weight.npu(), None, padding=1)
+        assert y.is_contiguous(memory_format=memory_format)
+        assert torch.equal(y.isnan().cpu(), convolve(x, weight, None, padding=1).isnan())

@@ -1,9 +1,11 @@
-// ATen's convolutions: the choice between our ways of computing one and PyTorch's.
+#include "ops/convolution/convolution.h"
+
 #include <ATen/ops/_convolution.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
 #include "ops/convolution/panels.h"
+#include "ops/convolution/winograd.h"
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 
@@ -23,14 +25,10 @@ bool needs_widening(const Tensor& input, const Tensor& weight) {
          !has_native_products(input.scalar_type());
 }
 
-Tensor forward(const Tensor& input, const Tensor& weight, const OptionalTensor& maybe_bias, IntArrayRef stride,
+Tensor forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias, IntArrayRef stride,
                IntArrayRef padding, IntArrayRef dilation, bool transposed, IntArrayRef output_padding, int64_t groups) {
-  const ConvolutionOptions options{stride, padding, dilation, transposed, output_padding, groups};
-  const Tensor bias = maybe_bias.value_or(Tensor());
-  if (is_one_dtype(input, weight, bias) && needs_widening(input, weight)) {
-    return convolve_by_panels(input, weight, bias, options);
-  }
-  return at::convolution(input, weight, maybe_bias, stride, padding, dilation, transposed, output_padding, groups);
+  return convolve(input, weight, bias.value_or(Tensor()),
+                  {stride, padding, dilation, transposed, output_padding, groups});
 }
 
 // What traced models call. The flags are for cuDNN.
@@ -41,15 +39,11 @@ Tensor traced_forward(const Tensor& input, const Tensor& weight, const OptionalT
 }
 
 ConvolutionGradients backward(const Tensor& grad, const Tensor& input, const Tensor& weight,
-                              at::OptionalIntArrayRef bias_sizes, IntArrayRef stride, IntArrayRef padding,
+                              at::OptionalIntArrayRef /*bias_sizes*/, IntArrayRef stride, IntArrayRef padding,
                               IntArrayRef dilation, bool transposed, IntArrayRef output_padding, int64_t groups,
                               std::array<bool, 3> wanted) {
-  const ConvolutionOptions options{stride, padding, dilation, transposed, output_padding, groups};
-  if (is_one_dtype(input, weight, grad) && needs_widening(input, weight)) {
-    return convolve_backward_by_panels(grad, input, weight, options, wanted);
-  }
-  return at::convolution_backward(grad, input, weight, bias_sizes, stride, padding, dilation, transposed,
-                                  output_padding, groups, wanted);
+  return convolve_backward(grad, input, weight, {stride, padding, dilation, transposed, output_padding, groups},
+                           wanted);
 }
 
 const bool registered = tune_aten<at::_ops::convolution, forward>() &&
@@ -57,4 +51,33 @@ const bool registered = tune_aten<at::_ops::convolution, forward>() &&
                         tune_aten<at::_ops::convolution_backward, backward>();
 
 }  // namespace
+
+Tensor convolve(const Tensor& input, const Tensor& weight, const Tensor& bias, const ConvolutionOptions& options) {
+  if (is_one_dtype(input, weight, bias)) {
+    if (needs_widening(input, weight)) {
+      return convolve_by_panels(input, weight, bias, options);
+    }
+    if (prefers_winograd(input, weight, bias, {}, options)) {
+      return winograd(input, weight, bias, options);
+    }
+  }
+  return at::convolution(input, weight, bias, options.stride, options.padding, options.dilation, options.transposed,
+                         options.output_padding, options.groups);
+}
+
+ConvolutionGradients convolve_backward(const Tensor& grad, const Tensor& input, const Tensor& weight,
+                                       const ConvolutionOptions& options, std::array<bool, 3> wanted) {
+  if (is_one_dtype(input, weight, grad)) {
+    if (needs_widening(input, weight)) {
+      return convolve_backward_by_panels(grad, input, weight, options, wanted);
+    }
+    if (prefers_winograd(input, weight, {}, grad, options)) {
+      return winograd_backward(grad, input, weight, wanted);
+    }
+  }
+  const auto bias_sizes = grad.dim() > 1 ? at::OptionalIntArrayRef(grad.sizes().slice(1, 1)) : std::nullopt;
+  return at::convolution_backward(grad, input, weight, bias_sizes, options.stride, options.padding, options.dilation,
+                                  options.transposed, options.output_padding, options.groups, wanted);
+}
+
 }  // namespace torch_npu::ops

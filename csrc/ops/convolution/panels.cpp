@@ -1,7 +1,5 @@
 #include "ops/convolution/panels.h"
 
-#include <ATen/ops/convolution.h>
-#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty_like.h>
 
 namespace torch_npu::ops {
@@ -28,6 +26,11 @@ struct Panel {
   // The weight is (outputs, inputs / groups, ...), or if transposed (inputs, outputs / groups, ...).
   Tensor of_weight(const Tensor& weight, bool transposed) const {
     return !transposed ? outputs.of(weight, 0) : inputs.all() ? outputs.of(weight, 1) : inputs.of(weight, 0);
+  }
+
+  ConvolutionOptions narrowed(ConvolutionOptions options) const {
+    options.groups = groups;
+    return options;
   }
 };
 
@@ -87,9 +90,8 @@ Tensor convolve_by_panels(const Tensor& input, const Tensor& weight, const Tenso
   const bool outputs_agree = !bias.defined() || (bias.dim() == 1 && bias.size(0) == channels);
   Tensor y;
   for (const Panel& panel : cut_panels(input, weight, outputs_agree, options)) {
-    const Tensor part = at::convolution(panel.inputs.of(x, 1), widen(panel.of_weight(weight, options.transposed)),
-                                        b.defined() ? panel.outputs.of(b, 0) : b, options.stride, options.padding,
-                                        options.dilation, options.transposed, options.output_padding, panel.groups);
+    const Tensor part = convolve(panel.inputs.of(x, 1), widen(panel.of_weight(weight, options.transposed)),
+                                 b.defined() ? panel.outputs.of(b, 0) : b, panel.narrowed(options));
     place(y, part, panel.outputs, 1, channels, input.scalar_type());
   }
   return y;
@@ -104,11 +106,9 @@ ConvolutionGradients convolve_backward_by_panels(const Tensor& grad, const Tenso
   Tensor dweight = wanted[1] ? at::empty_like(weight) : Tensor();
   Tensor dbias;
   for (const Panel& panel : cut_panels(input, weight, grad.dim() > 1 && grad.size(1) == channels, options)) {
-    const Tensor dy = widen(panel.outputs.of(grad, 1));
-    const auto [dx_part, dweight_part, dbias_part] = at::convolution_backward(
-        dy, panel.inputs.of(x, 1), widen(panel.of_weight(weight, options.transposed)),
-        dy.dim() > 1 ? at::OptionalIntArrayRef(dy.sizes().slice(1, 1)) : std::nullopt, options.stride, options.padding,
-        options.dilation, options.transposed, options.output_padding, panel.groups, wanted);
+    const auto [dx_part, dweight_part, dbias_part] =
+        convolve_backward(widen(panel.outputs.of(grad, 1)), panel.inputs.of(x, 1),
+                          widen(panel.of_weight(weight, options.transposed)), panel.narrowed(options), wanted);
     // Panels of one group share their inputs, so they are summed before rounding.
     if (wanted[0] && panel.inputs.all()) {
       dx = dx.defined() ? dx.add_(dx_part) : dx_part;
