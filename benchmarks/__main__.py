@@ -9,10 +9,23 @@ from pathlib import Path
 import torch
 
 import torch_npu
-from benchmarks import add, batch_norm, harness, log_sigmoid, rms_norm, roi_align, upsample
+from benchmarks import (
+    add,
+    attention,
+    batch_norm,
+    convolution,
+    harness,
+    log_sigmoid,
+    matmul,
+    rms_norm,
+    roi_align,
+    training,
+    upsample,
+)
 from benchmarks.harness import Case, Peer, Timings
 
-CASES = [*add.CASES, *rms_norm.CASES, *log_sigmoid.CASES, *batch_norm.CASES, *upsample.CASES, *roi_align.CASES]
+FAMILIES = [add, rms_norm, log_sigmoid, batch_norm, upsample, roi_align, matmul, convolution, attention, training]
+CASES = [case for family in FAMILIES for case in family.CASES]
 
 
 def _cpu_model() -> str:
@@ -53,7 +66,7 @@ def main() -> None:
     if arguments.vision:
         cases, peers, library = roi_align.VISION_CASES, [Peer.TORCHVISION], "torchvision"
     else:
-        cases, peers, library = CASES, [Peer.EAGER, Peer.COMPILED, Peer.ONNX], "onnxruntime"
+        cases, peers, library = CASES, [Peer.EAGER, Peer.FLOAT, Peer.COMPILED, Peer.ONNX], "onnxruntime"
     for text in arguments.filters:
         if not any(text in case.name for case in cases):
             parser.error(f"no case matches {text!r}. The cases are:\n" + "\n".join(case.name for case in cases))
@@ -72,7 +85,7 @@ def main() -> None:
         f"torch {torch.__version__}, {library} {library_version}\n\n"
         "Ratios are the peer's time over ours: above 1, ours is faster.\n"
     )
-    _print_row(["Case", "Ours", "Copy speed", *(peer.value for peer in peers), "Target", "Result"])
+    _print_row(["Case", "Ours", "Memory speed", *(peer.value for peer in peers), "Target", "Result"])
     _print_row(["---", *["--:"] * (2 + len(peers)), "---", "---"])
     # The first npu backward pass starts a second OpenMP team, which can slow every later parallel region.
     for case in sorted(cases, key=lambda case: case.uses_autograd):

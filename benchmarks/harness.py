@@ -15,6 +15,7 @@ import torch
 Result = torch.Tensor | Sequence[torch.Tensor]
 Call = Callable[[], Result]
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 # A few roundings wide, because peers round intermediate values and sum in other orders.
@@ -24,10 +25,15 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SETTLE_SECONDS = 0.02
 # Shorter calls are batched, so that neither the clock nor one interruption decides a sample.
 _SAMPLE_SECONDS = 0.01
+# Longer calls warm the caches by themselves. Far longer ones are sampled in the first few rounds only.
+_LONG_SECONDS = 0.25
+_SLOW_SECONDS = 4.0
+_SLOW_ROUNDS = 3
 
 
 class Peer(Enum):
     EAGER = "stock CPU"
+    FLOAT = "stock fp32"
     COMPILED = "torch.compile"
     ONNX = "ONNX Runtime"
     TORCHVISION = "torchvision"
@@ -42,6 +48,8 @@ class Workload:
     peers: dict[Peer, list[Call]]
     # Bytes read plus bytes written, where the operator is expected to be bound by memory.
     traffic: int | None = None
+    # The yardstick for that traffic is a copy, or with this a plain read.
+    only_reads: bool = False
     tolerance: float | None = None
 
 
@@ -85,7 +93,7 @@ class Effort:
     seconds: float
 
 
-FULL = Effort(min_rounds=7, max_rounds=31, seconds=15.0)
+FULL = Effort(min_rounds=7, max_rounds=31, seconds=4.0)
 QUICK = Effort(min_rounds=3, max_rounds=5, seconds=1.0)
 
 NEAR_COPY_SPEED = Target(
@@ -96,6 +104,15 @@ NEAR_COPY_SPEED = Target(
 
 def faster_than(peer: Peer, factor: float) -> Target:
     return Target(f"≥ {factor:g}x {peer.value}", lambda timings: timings.speedup(peer) >= factor)
+
+
+NEAR_FLOAT_SPEED = faster_than(Peer.FLOAT, 0.85)
+
+
+def beside_float(function: Callable[..., Result], *halves: torch.Tensor) -> Workload:
+    """`function` of half tensors on the device, and of their values in fp32 on the CPU. Strides are kept."""
+    floats = [tensor.float() for tensor in halves]
+    return Workload(partial(function, *on_npu(*halves)), {Peer.FLOAT: [partial(function, *floats)]})
 
 
 def shape_name(shape: Sequence[int]) -> str:
@@ -118,7 +135,7 @@ def run(case: Case, effort: Effort) -> Timings:
     workload = case.build()
     _check(case.name, workload)
 
-    copies = [] if workload.traffic is None else _copies(workload.traffic)
+    copies = [] if workload.traffic is None else (_reads if workload.only_reads else _copies)(workload.traffic)
     peer_calls = [call for calls in workload.peers.values() for call in calls]
     seconds = _medians([workload.ours, *peer_calls, *copies], effort)
     return Timings(
@@ -139,11 +156,11 @@ def _check(name: str, workload: Workload) -> None:
             theirs = _tensors(call())
             # Ours may end with values that it saves for the backward pass and that the peer does not return.
             for actual, expected in zip(ours[: len(theirs)], theirs, strict=True):
-                tolerance = workload.tolerance or _TOLERANCES[expected.dtype]
+                tolerance = workload.tolerance or _TOLERANCES[actual.dtype]
                 # Sums that cancel keep the rounding error of their terms, so the floor follows the typical value.
                 floor = tolerance * expected.float().abs().mean().item()
                 try:
-                    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=floor)
+                    torch.testing.assert_close(actual.to(expected.dtype), expected, rtol=tolerance, atol=floor)
                 except AssertionError as error:
                     raise SystemExit(f"{name}: our result differs from that of {peer.value}.\n{error}") from None
 
@@ -160,6 +177,15 @@ def _copies(traffic: int) -> list[Call]:
     ]
 
 
+def _reads(traffic: int) -> list[Call]:
+    """Reductions that read `traffic` bytes, as one stream for each thread and as several."""
+    calls: list[Call] = []
+    for device in ("cpu", "npu"):
+        floats = torch.ones(traffic // torch.float32.itemsize, device=device)
+        calls += [floats.sum, partial(torch.dot, *floats.chunk(2))]
+    return calls
+
+
 def _seconds_per_call(call: Call, count: int) -> float:
     start = time.perf_counter()
     for _ in repeat(None, count):
@@ -167,18 +193,22 @@ def _seconds_per_call(call: Call, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _batch_size(call: Call) -> int:
-    call()
+def _estimate(call: Call) -> float:
+    seconds = _seconds_per_call(call, 1)
+    if seconds > _LONG_SECONDS:
+        return seconds
     count = 1
     while (seconds := _seconds_per_call(call, count)) * count < _SAMPLE_SECONDS / 2:
         count *= 4
-    return math.ceil(_SAMPLE_SECONDS / seconds)
+    return seconds
 
 
-def _sample(call: Call, count: int) -> float:
+def _sample(call: Call, estimate: float) -> float:
+    count = math.ceil(_SAMPLE_SECONDS / estimate)
     time.sleep(_SETTLE_SECONDS)
     # The untimed batch wakes this contender's workers and replaces what the last one left in the caches.
-    _seconds_per_call(call, count)
+    if estimate < _LONG_SECONDS:
+        _seconds_per_call(call, count)
     return _seconds_per_call(call, count)
 
 
@@ -188,14 +218,15 @@ def _medians(calls: Sequence[Call], effort: Effort) -> dict[Call, float]:
     gc.collect()
     gc.disable()
     try:
-        counts = {call: _batch_size(call) for call in calls}
+        estimates = {call: _estimate(call) for call in calls}
         deadline = time.perf_counter() + effort.seconds
         for finished in range(effort.max_rounds):
             if finished >= effort.min_rounds and time.perf_counter() > deadline:
                 break
             first = finished % len(calls)
             for call in [*calls[first:], *calls[:first]]:
-                samples[call].append(_sample(call, counts[call]))
+                if finished < _SLOW_ROUNDS or estimates[call] < _SLOW_SECONDS:
+                    samples[call].append(_sample(call, estimates[call]))
     finally:
         gc.enable()
     return {call: statistics.median(values) for call, values in samples.items()}

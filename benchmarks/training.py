@@ -1,0 +1,54 @@
+"""Whole training steps: forward, loss, backward and the optimizer."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.harness import Call, Case, Peer, Target, Workload, faster_than
+from benchmarks.networks import Llama, resnet18
+
+AHEAD_OF_BOTH = Target("≥ 1x the better", lambda timings: timings.ours <= min(timings.peers.values()))
+
+
+def _step(
+    network: torch.nn.Module,
+    make_optimizer: Callable[..., torch.optim.Optimizer],
+    inputs: torch.Tensor,
+    labels: torch.Tensor,
+    device: str,
+    dtype: torch.dtype = torch.float32,
+) -> Call:
+    network = copy.deepcopy(network).to(device, dtype)
+    optimizer = make_optimizer(network.parameters())
+    inputs, labels = inputs.to(device), labels.to(device)
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(network(inputs).float(), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def _llama() -> Workload:
+    tokens = torch.randint(Llama.VOCABULARY, (4, 129))
+    step = partial(_step, Llama(), partial(torch.optim.AdamW, lr=1e-5), tokens[:, :-1], tokens[:, 1:].flatten())
+    peers = {Peer.EAGER: [step("cpu", torch.bfloat16)], Peer.FLOAT: [step("cpu")]}
+    return Workload(step("npu", torch.bfloat16), peers, tolerance=2e-3)
+
+
+def _resnet() -> Workload:
+    images, labels = torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))
+    step = partial(_step, resnet18(), partial(torch.optim.SGD, lr=1e-4, momentum=0.9), images, labels)
+    return Workload(step("npu"), {Peer.EAGER: [step("cpu")]})
+
+
+CASES = [
+    Case("Llama training step 4x128 bf16", _llama, AHEAD_OF_BOTH, uses_autograd=True),
+    Case("ResNet-18 training step 16x3x224x224 fp32", _resnet, faster_than(Peer.EAGER, 1.25), uses_autograd=True),
+]
