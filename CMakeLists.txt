@@ -27,6 +27,7 @@ include_directories(csrc)
 add_compile_options(-Wall -Wextra $<$<BOOL:${NPU_WERROR}>:-Werror>)
 if(NPU_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
+  add_compile_options(-Wno-maybe-uninitialized)  # instrumented code sets it off in std::optional
   add_link_options(-fsanitize=address,undefined)
 endif()
 
