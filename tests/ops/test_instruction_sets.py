@@ -12,9 +12,10 @@ import torch_npu
 CAPABILITIES = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 ACTIVE = torch_npu._C._instruction_set()
 RUNNABLE = torch_npu._C._runnable_instruction_sets()
+GEMM_CORE = ("matmul", "convolution", "attention")
 OPERATOR_TESTS = [
     str(Path(__file__).with_name(f"test_{family}.py"))
-    for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align", "streaming")
+    for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align", "streaming", *GEMM_CORE)
 ]
 PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
 # The variant is printed by the very process that ran the tests.

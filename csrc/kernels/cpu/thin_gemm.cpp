@@ -8,8 +8,10 @@ namespace {
 // Rows of a that one pass serves. Further passes find their part of b in the cache.
 constexpr int64_t kPassRows = kIsa == Isa::kAvx512 ? 8 : 4;
 
-// The floats of partial sums that a thread keeps, which leaves half of the first-level cache to a and b.
-constexpr int64_t kSums = 4096;
+// The floats of partial sums that a thread keeps. More of them let it read longer stretches of b.
+constexpr int64_t kSums = 16384;
+
+constexpr int64_t kFetchAhead = 384;  // bytes
 
 // A thread's view of one product. `a` is widened, with rows `a_stride` apart and padded with zeros to whole vectors.
 template <class T>
@@ -25,13 +27,10 @@ struct Operands {
 template <int64_t kRows, int64_t kColumns, class T>
 NPU_INLINE void dot_tile(const Operands<T> x, const float* a, const Block part, Vec* lanes, int64_t stride) {
   Vec tile[kRows][kColumns] = {};
-  const int64_t ahead = x.b.run_stride == kRun ? 1024 : 512;
-  for_each_vector(part.rows, [&](int64_t p, int64_t count) {
-    const T* b = x.b.at(part.first_column, part.first_row + p);
+  const auto step = [&](const T* b, int64_t p, int64_t count) {
     Vec right[kColumns];
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kColumns; ++j) {
-      prefetch_ahead(b + j * x.b.line_stride, ahead);
       right[j] = load(b + j * x.b.line_stride, count);
     }
 #pragma GCC unroll 8
@@ -42,7 +41,22 @@ NPU_INLINE void dot_tile(const Operands<T> x, const float* a, const Block part, 
         tile[i][j] += left * right[j];
       }
     }
-  });
+  };
+  // The next tile's lines: these are too short for the hardware to get far enough ahead.
+  const int64_t ahead = kColumns * x.b.line_stride * int64_t{sizeof(T)} + kFetchAhead;
+  int64_t p = 0;
+  const T* run = x.b.at(part.first_column, part.first_row);
+  for (; p + kRun <= part.rows; p += kRun, run += x.b.run_stride) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kColumns; ++j) {
+      prefetch_ahead(run + j * x.b.line_stride, ahead);
+    }
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kRun; i += kLanes) {
+      step(run + i, p + i, kLanes);
+    }
+  }
+  for_each_vector(part.rows - p, [&](int64_t i, int64_t count) { step(run + i, p + i, count); });
 #pragma GCC unroll 8
   for (int64_t i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
@@ -65,7 +79,7 @@ NPU_INLINE void scale_tile(const Operands<T> x, const float* a, const Block part
     Vec right[kVectors];
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kVectors; ++j) {
-      prefetch_ahead(b[j] + p * x.b.line_stride, 512);
+      prefetch_ahead(b[j] + p * x.b.line_stride, kFetchAhead);
       right[j] = load(b[j] + p * x.b.line_stride, kVectors == 1 ? part.columns : kLanes);
     }
 #pragma GCC unroll 8
@@ -125,7 +139,7 @@ struct Walk {
     const int64_t fitting = kSums / rows / (task.b.transposed ? kLanes : 1);
     const int64_t pieces = round_up(divide_up(task.n, fitting), task.batch == 1 ? thread_count() : 1);
     columns = round_up(divide_up(task.n, pieces), unit);
-    depth = task.b.transposed == dense ? 8192 : dense ? 8 : 8 * kRun;
+    depth = task.b.transposed == dense ? 8192 : dense ? 8 : 4 * kRun;
   }
 
   int64_t columns;
