@@ -111,10 +111,11 @@ def test_a_folder_is_run_reported_and_rerun(tmp_path):
     (tmp_path / "mended_module.py").touch()
     (tmp_path / "aside").write_text("# a comment\n*::*crash  # on purpose\n")
     files = [tmp_path / "test_script.py", tmp_path / "test_import.py"]
+    files.append(tmp_path / "test_ascend.py")
     done = conformance(*files, "--rerun", "--report", report, "--set-aside", tmp_path / "aside")
     assert "1 skipped" not in done.stdout
-    assert done.stdout.endswith("4 files: 6 of 11 cases passed (54.5%), 5 failed, 2 skipped, 2 set aside\n")
-    assert conformance("--report", report).stdout.endswith("(46.1%), 7 failed, 2 skipped, 0 set aside\n")
+    assert done.stdout.endswith("5 files: 7 of 12 cases passed (58.3%), 5 failed, 2 skipped, 2 set aside\n")
+    assert conformance("--report", report).stdout.endswith("(50.0%), 7 failed, 2 skipped, 0 set aside\n")
 
 
 @pytest.mark.parametrize(

@@ -406,7 +406,7 @@ def command_line() -> argparse.ArgumentParser:
     add("-j", "--jobs", type=positive, default=1, help="files to run at a time (default 1)")
     add("--timeout", type=positive, default=300, metavar="SECONDS", help="for each case (default 300)")
     add("--report", type=Path, metavar="JSON", help="write every result here; with no PATH, summarise this report")
-    add("--rerun", action="store_true", help="run only the report's failures, within any PATH, and update it")
+    add("--rerun", action="store_true", help="update the report: run its failures within any PATH, and files it lacks")
     add("--set-aside", type=Path, metavar="FILE", help="lines of 'file.py::Class.case  # reason', with wildcards")
     add("-v", "--verbose", action="store_true", help="name every case that did not pass")
     return parser
@@ -422,19 +422,19 @@ def find_files(paths: list[Path]) -> list[Path]:
     return files
 
 
-def select_failures(results: list[Result], files: list[Path]) -> dict[Path, set[str] | None]:
+def select_for_rerun(results: list[Result], files: list[Path]) -> dict[Path, set[str] | None]:
+    known = {Path(result.file) for result in results}
     failures = defaultdict(list)
     for result in results:
         if result.outcome == FAILED and (not files or Path(result.file) in files):
             failures[Path(result.file)].append(result)
     # A failure that belongs to no single case takes the whole file to reproduce.
     by_itself = re.compile(r"(?!\(file\)$|(\w+\.)?tearDown(Class|Module)$)")
-    return {
-        file: {each.case for each in failed}
-        if all(each.ran and by_itself.match(each.case) for each in failed)
-        else None
-        for file, failed in failures.items()
-    }
+    selection: dict[Path, set[str] | None] = {file: None for file in files if file not in known}
+    for file, failed in failures.items():
+        singly = all(each.ran and by_itself.match(each.case) for each in failed)
+        selection[file] = {each.case for each in failed} if singly else None
+    return selection
 
 
 def main() -> int:
@@ -450,7 +450,7 @@ def main() -> int:
             options.report.touch()
     except (OSError, ValueError, TypeError) as error:
         parser.error(str(error))
-    selection = select_failures(results, files) if options.rerun else dict.fromkeys(files)
+    selection = select_for_rerun(results, files) if options.rerun else dict.fromkeys(files)
     if options.aten_only:
         selection = {file: cases for file, cases in selection.items() if not calls_ascend_operator(parse(file))}
     if files and not selection and not options.rerun:
@@ -470,6 +470,10 @@ def main() -> int:
             results = [old for old in results if old.file != file or not (whole or old.case in cases)] + batch
             tally = Counter(result.outcome for result in batch)
             print(f"{printable(Path(file).name)}: " + ", ".join(f"{n} {outcome}" for outcome, n in tally.items()))
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("Interrupted. --rerun with the same arguments runs the files that had not started.", file=sys.stderr)
+        return 130
     finally:
         results.sort(key=lambda result: (result.file, result.case))
         if options.report and selection:
