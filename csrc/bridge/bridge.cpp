@@ -4,6 +4,7 @@
 
 #include "bridge/aliases.h"
 #include "bridge/blocked_operands.h"
+#include "bridge/dtype_rule.h"
 #include "bridge/engine_memory.h"
 #include "bridge/observer.h"
 #include "formats/storage.h"
@@ -132,6 +133,19 @@ void call_replacement(const c10::OperatorHandle& op, const Plan& plan, const c10
   }
 }
 
+bool converts_dtypes(const Plan& plan, const Stack& stack) {
+  return plan.rule != nullptr && plan.kind.empty() &&
+         plan.rule->applies(torch::jit::last(stack, plan.argument_count).data());
+}
+
+void call_kernel(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  if (plan.replacement && plan.kind.empty()) {
+    call_replacement(op, plan, *plan.replacement, stack);
+  } else {
+    op.redispatchBoxed(plan.kind.add(engine().dispatch_key()), &stack);
+  }
+}
+
 void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   c10::IValue* arguments = stack.data() + (stack.size() - plan.argument_count);
   const c10::DeviceIndex index = find_device(plan, arguments);
@@ -141,10 +155,10 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   Aliases aliases(index);
   alias_arguments(plan, arguments, index, aliases);
   try {
-    if (plan.replacement && plan.kind.empty()) {
-      call_replacement(op, plan, *plan.replacement, stack);
+    if (converts_dtypes(plan, stack)) {
+      plan.rule->run(op.schema(), stack, [&] { call_kernel(op, plan, stack); });
     } else {
-      op.redispatchBoxed(plan.kind.add(engine().dispatch_key()), &stack);
+      call_kernel(op, plan, stack);
     }
   } catch (...) {
     aliases.write_back();  // as on the CPU, a failed operator may already have resized or written its outputs
@@ -165,7 +179,8 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
 
 void run_on_engine(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   observe(op, stack, [&] {
-    const BlockedProduct* blocked = plan.right_matrix ? as_blocked_product(op, *plan.right_matrix, stack) : nullptr;
+    const bool in_place = plan.right_matrix && !converts_dtypes(plan, stack);
+    const BlockedProduct* blocked = in_place ? as_blocked_product(op, *plan.right_matrix, stack) : nullptr;
     blocked != nullptr ? cross(blocked->op, blocked->plan, stack) : cross(op, plan, stack);
   });
 }

@@ -1,6 +1,7 @@
 #include "bridge/plan.h"
 
 #include "bridge/blocked_operands.h"
+#include "bridge/dtype_rule.h"
 
 namespace torch_npu {
 namespace {
@@ -8,12 +9,6 @@ namespace {
 bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
   return type->kind() == kind ||
          std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) { return holds(inner, kind); });
-}
-
-// Batch norms update their running statistics without saying so in their schemas.
-bool is_written(const c10::Argument& argument) {
-  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) || argument.name() == "running_mean" ||
-         argument.name() == "running_var";
 }
 
 bool allows_any_device(const std::string& op, const c10::Argument& argument) {
@@ -37,9 +32,15 @@ std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& s
   return matches ? ours : std::nullopt;
 }
 
+bool is_written(const c10::Argument& argument) {
+  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) || argument.name() == "running_mean" ||
+         argument.name() == "running_var";
+}
+
 Plan::Plan(const c10::OperatorHandle& op)
     : argument_count(op.schema().arguments().size()),
       result_count(op.schema().returns().size()),
+      rule(DtypeRule::find(op.schema())),
       reads_memory(op.schema().name() != "aten::resize_"),
       replacement(find_replacement(op.schema())),
       right_matrix(find_right_matrix(op.schema())) {

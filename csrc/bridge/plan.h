@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -11,6 +12,11 @@ namespace torch_npu {
 // The operator of ours that runs instead of PyTorch's on this device: `_npu_aten::name` replaces `aten::name`, its
 // in-place form and its out= overloads. It is the functional form, so it takes fewer arguments than the last.
 std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& schema);
+
+// Batch norms update their running statistics without saying so in their schemas.
+bool is_written(const c10::Argument& argument);
+
+class DtypeRule;
 
 struct Plan {
   enum class Kind : uint8_t { kTensors, kGenerator, kDevice };
@@ -27,7 +33,8 @@ struct Plan {
   std::vector<Argument> arguments;  // only those that the bridge touches; written ones first
   size_t argument_count;
   size_t result_count;
-  bool reads_memory;  // false for resize_, the one way to use a tensor whose storage was freed
+  std::shared_ptr<const DtypeRule> rule;  // null unless the chip takes dtypes that the kernel refuses
+  bool reads_memory;                      // false for resize_, the one way to use a tensor whose storage was freed
   std::optional<c10::OperatorHandle> replacement;
   std::optional<size_t> right_matrix;  // of a product, which can read FRACTAL_NZ in place
   c10::DispatchKeySet kind;  // selects the engine's sparse, quantized or nested kernel; empty for the dense one

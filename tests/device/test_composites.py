@@ -62,3 +62,35 @@ def test_attention_gives_a_learned_mask_its_gradient():
         for on in ("npu", "cpu")
     ]
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("classes", [-1, 7])
+def test_one_hot_keeps_the_dtype(dtype, classes):
+    labels = torch.randint(5, (3, 4)).t()
+    actual = F.one_hot(labels.to("npu", dtype), classes)
+    expected = F.one_hot(labels, classes).to(dtype)
+    torch.testing.assert_close(actual.cpu(), expected, check_stride=True)
+
+
+def test_one_hot_of_odd_classes():
+    labels = torch.tensor([-1, 1, 2], device="npu")
+    with torch.inference_mode():
+        assert F.one_hot(labels, 2).tolist() == [[0, 0], [0, 1], [0, 0]]
+    assert F.one_hot(labels[:0], 2).shape == (0, 2)
+    for arguments, message in [((labels[:0],), "infer"), ((labels, -2), "at least -1"), ((labels * 1.0,), "Float")]:
+        with pytest.raises(RuntimeError, match=message):
+            F.one_hot(*arguments)
+
+
+def test_device_indices_write_into_a_host_tensor():
+    x, index = torch.zeros(3), torch.tensor([2, 2, 0], device="npu")
+    assert x.index_put_((index,), torch.ones(3), accumulate=True).tolist() == [1, 0, 2]
+    with pytest.raises(RuntimeError, match="same device"):
+        x.npu().index_put_((index,), torch.ones(3))
+
+
+def test_nnpack_convolution():
+    x, weight, bias = torch.randn(2, 3, 7, 6), torch.randn(4, 3, 3, 2), torch.randn(4)
+    actual = torch._nnpack_spatial_convolution(x.npu(), weight.npu(), bias.npu(), [1, 2], [2, 1])
+    torch.testing.assert_close(actual.cpu(), torch.conv2d(x, weight, bias, [2, 1], [1, 2]))
