@@ -13,7 +13,7 @@ install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_B
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 	--config-settings=build-dir=build/$(2) $(3) .
 
-.PHONY: build run test lint bench sanitize test-vision bench-vision docs clean
+.PHONY: build run test test-aten test-models lint bench sanitize test-vision bench-vision docs clean
 
 build: $(VENV)/.built
 
@@ -22,6 +22,14 @@ run: build
 
 test: build
 	$(BIN)/python -m pytest $(ARGS)
+
+# Every sample of PyTorch's operator and module databases, where `make test` takes a few.
+test-aten: build
+	$(BIN)/python -m pytest tests/aten --aten-full $(ARGS)
+
+# Downloads pretrained models from Hugging Face.
+test-models: build $(VENV)/.models
+	$(BIN)/python -m pytest tests/models $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -61,7 +69,7 @@ $(VENV)/.base: requirements/base.txt requirements/build.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
-$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.base
+$(VENV)/.lint $(VENV)/.bench $(VENV)/.models: $(VENV)/.%: requirements/%.txt $(VENV)/.base
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 

@@ -25,6 +25,13 @@ def _clean_state():
 
 
 @pytest.fixture
+def widened_products(monkeypatch):
+    """Keeps half types on our kernels on processors where they would go to PyTorch's, which round differently."""
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.fixture
 def run_python(tmp_path):
     """Runs a program in a fresh process with only the given settings, and returns what it printed."""
 

@@ -9,6 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_npu
 
+pytestmark = pytest.mark.usefixtures("widened_products")
+
 
 def reference(query, key, value, attn_mask=None, is_causal=False, scale=None, gain=1):
     key, value = (each.repeat_interleave(query.size(1) // key.size(1), 1) for each in (key, value))

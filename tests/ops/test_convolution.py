@@ -2,6 +2,7 @@ import pytest
 import torch
 from op_checks import HALF_TYPES, arrange, assert_rounded, each_dtype, each_layout, normal, rejected_by, wide
 
+pytestmark = pytest.mark.usefixtures("widened_products")
 each_half = each_dtype(dtypes=HALF_TYPES)
 
 

@@ -169,6 +169,30 @@ def fusion_attention_grad(dtype):
     return samples
 
 
+def whole_numbers(*shapes, then=()):
+    """Small ones, whose products and sums are exact in every dtype and every order."""
+    return lambda dtype: [(*(torch.randint(-2, 3, shape).to(dtype) for shape in shapes), *then)]
+
+
+def blocked_product(dtype):
+    [(addend, a, blocks)] = whole_numbers((19,), (11, 19), (2, 19, 16))(dtype)
+    return [(addend, a, blocks, 19, True, 2, -1), (None, a, blocks, 19, False, 0, 1)]
+
+
+def attention(dtype):
+    tensors = [normal(shape, dtype) for shape in [(2, 4, 7, 9), (2, 2, 21, 9), (2, 2, 21, 9)]]
+    return [
+        (*tensors, None, True, 0.3, 0, None),
+        (*tensors, normal((7, 21)), False, 0.3, 0.4, torch.tensor(0x7EDCBA9876543210)),
+    ]
+
+
+def attention_backward(dtype):
+    return [(*args, normal(args[0].shape, dtype), *torch_npu._npu_attention(*args)) for args in attention(dtype)]
+
+
+FACTORS = [{"beta": 2, "alpha": -1}]
+IMAGES, FILTERS, GEOMETRY = (2, 3, 4, 5), (2, 3, 3, 3), [[1, 1], [1, 1], [1, 1], False, [0, 0], 1]
 RANK_COUNTS = [torch.tensor([7, 3, 12]), torch.tensor([9.0, 0.0, 4.0])]
 SAMPLES = {
     "_npu_aten::log_sigmoid_forward": log_sigmoid_forward,
@@ -185,6 +209,18 @@ SAMPLES = {
     "_npu_aten::_thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
     "_npu_aten::_thnn_fused_gru_cell": cell(3),
     "_npu_aten::_thnn_fused_gru_cell_backward": gru_cell_backward,
+    "_npu_aten::mm": whole_numbers((11, 19), (19, 13)),
+    "_npu_aten::bmm": whole_numbers((2, 3, 19), (2, 19, 13)),
+    "_npu_aten::addmm": whole_numbers((13,), (11, 19), (19, 13), then=FACTORS),
+    "_npu_aten::baddbmm": whole_numbers((11, 1), (2, 11, 19), (2, 19, 3), then=FACTORS),
+    "_npu_aten::addbmm": whole_numbers((13,), (2, 11, 9), (2, 9, 13), then=FACTORS),
+    "_npu_aten::addmv": whole_numbers((11,), (11, 19), (19,), then=FACTORS),
+    "_npu_aten::convolution": whole_numbers(IMAGES, FILTERS, (2,), then=GEOMETRY),
+    "_npu_aten::_convolution": whole_numbers(IMAGES, FILTERS, (2,), then=GEOMETRY + [False] * 4),
+    "_npu_aten::convolution_backward": whole_numbers((2, 2, 4, 5), IMAGES, FILTERS, then=[[2], *GEOMETRY, [True] * 3]),
+    "npu::_npu_matmul_nz": blocked_product,
+    "npu::_npu_attention": attention,
+    "npu::_npu_attention_backward": attention_backward,
     "npu::batch_norm_reduce": batch_norm_stats,
     "npu::batch_norm_gather_stats_update": gather(RANK_COUNTS, (-3, 3), (10, 20)),
     "npu::npu_fusion_attention": fusion_attention,

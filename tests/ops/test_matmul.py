@@ -23,6 +23,7 @@ from op_checks import (
 
 import torch_npu
 
+pytestmark = pytest.mark.usefixtures("widened_products")
 each_half = each_dtype(dtypes=HALF_TYPES)
 each_kernel_dtype = each_dtype(dtypes=[torch.float32, *HALF_TYPES])
 each_transposition = pytest.mark.parametrize(

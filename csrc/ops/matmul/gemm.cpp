@@ -52,11 +52,13 @@ bool prefers_gemm(const Tensor& a, const Tensor& b, const Affine& affine) {
   if (!is_gemm(a, b.sizes(), b.scalar_type(), affine)) {
     return false;
   }
+  const double products = static_cast<double>(a.size(-2) * a.size(-1)) * static_cast<double>(b.size(-1));
   if (a.scalar_type() == at::kFloat) {
     // PyTorch's BLAS on x86 is tuned for Intel's processors, and has special kernels for small matrices.
-    return kernels::processor().amd && a.size(-2) * a.size(-1) * b.size(-1) >= int64_t{1} << 22;
+    return kernels::processor().amd && products >= 0x1p22;
   }
-  return std::min(a.size(-2), b.size(-1)) <= kThinRows || !has_native_products(a.scalar_type());
+  // Small products never reach those instructions, and thin ones gain nothing from them.
+  return products < 0x1p15 || std::min(a.size(-2), b.size(-1)) <= kThinRows || !has_native_products(a.scalar_type());
 }
 
 Tensor gemm(const Tensor& a, const Tensor& b, const Affine& affine) {
