@@ -1,4 +1,5 @@
 import os
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -48,6 +49,11 @@ def test_data_loader_workers_feed_pinned_batches():
         assert batch.is_pinned()
         total += batch.npu(non_blocking=True).sum(0)
     assert torch.equal(total.cpu(), data.sum(0))
+
+
+def test_device_memory_is_not_shared_with_other_processes():
+    with pytest.raises(NotImplementedError, match="between processes"):
+        ForkingPickler.dumps(torch.ones(2, device="npu"))
 
 
 def test_the_command_line_describes_the_device(run_python):

@@ -1,3 +1,4 @@
+import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,6 +33,15 @@ def test_a_handle_names_its_stream():
     for refused in (lambda: torch.npu.ExternalStream(1 << 40), lambda: torch.npu.ExternalStream(stream.npu_stream, 0)):
         with pytest.raises(RuntimeError, match="expected"):
             refused()
+
+
+def test_raw_streams():
+    handle = ctypes.c_void_p()
+    with torch.npu.device(1):
+        assert torch.npu.npurt().npuStreamCreate(ctypes.addressof(handle)) == 0
+    with torch.npu.stream(torch.npu.ExternalStream(handle.value)):
+        assert (torch.npu.current_device(), torch.npu.current_stream().npu_stream) == (1, handle.value)
+    assert torch.npu.npurt().npuStreamDestroy(handle.value) == 0
 
 
 @pytest.mark.parametrize("wrong", [{"stream_id": 1}, {"stream_id": -1}, {"device_index": 256}, {"device_type": 0}])

@@ -1,8 +1,9 @@
 """The device module, also known as `torch.npu`."""
 
+from types import ModuleType
 from typing import Any
 
-from torch_npu.npu import _hardware, _legacy_types, aclnn, amp, memory, npu_config, random, streams, utils
+from torch_npu.npu import _hardware, _legacy_types, _runtime, aclnn, amp, memory, npu_config, random, streams, utils
 from torch_npu.npu._hardware import *  # noqa: F403
 from torch_npu.npu._state import _is_in_bad_fork, _lazy_call, _lazy_init, init, is_initialized  # noqa: F401
 from torch_npu.npu.amp._state import *  # noqa: F403
@@ -15,13 +16,19 @@ from torch_npu.npu.streams import _sleep  # noqa: F401
 from torch_npu.npu.utils import *  # noqa: F403
 from torch_npu.npu.utils import _get_device_index  # noqa: F401
 
-__all__ = ["aclnn", "init", "is_initialized"]
+__all__ = ["aclnn", "init", "is_initialized", "npurt"]
 __all__ += _hardware.__all__ + memory.__all__ + npu_config.__all__ + random.__all__ + streams.__all__ + utils.__all__
 __all__ += amp._state.__all__
 
 for _type in _legacy_types.TENSOR_TYPES + _legacy_types.STORAGE_TYPES:
     globals()[_type.__name__] = _type
     __all__ += [_type.__name__]
+
+
+def npurt() -> ModuleType:
+    """The counterpart of `torch.cuda.cudart`."""
+    _lazy_init()
+    return _runtime
 
 
 def __getattr__(name: str) -> Any:

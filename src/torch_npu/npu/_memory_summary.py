@@ -35,7 +35,7 @@ def summarize(stats: Mapping[str, int], index: int, abbreviated: bool) -> str:
         "-" * _WIDTH,
         " " * 12 + ooms.ljust(24) + "|" + " " * 8 + retries,
         "=" * _WIDTH,
-        _row("Metric".center(21), list(_COLUMNS.values())),
+        _row(f"{'Metric':^21}", list(_COLUMNS.values())),
     ]
     for key, title in _ROWS.items():
         pools = {} if abbreviated else {f"{pool}_pool": f"from {pool} pool".rjust(21) for pool in ("large", "small")}

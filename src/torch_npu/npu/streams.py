@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from torch_npu import _C
 from torch_npu.npu._state import _lazy_init
@@ -25,6 +26,9 @@ __all__ = [
 ]
 
 
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
+
+
 def _identity(stream: torch.Stream) -> dict[str, int]:
     return {"stream_id": stream.stream_id, "device_index": stream.device_index, "device_type": stream.device_type}
 
@@ -41,13 +45,13 @@ def _npu_stream(stream: torch.Stream | None) -> torch.Stream:
 class Stream(torch.Stream):
     """A stream of an npu device. As on the chip, they come in rotation from 32 of each priority, normal and high."""
 
-    def __new__(cls, device: _Device = None, priority: int = 0, is_sync_launch: bool = False, **identity: int) -> Any:
+    def __new__(cls, device: _Device = None, priority: int = 0, is_sync_launch: bool = False, **identity: int) -> Self:
         _lazy_init()
         if is_sync_launch:
             identity = _identity(_C._sync_launch_stream(_existing_index(device)))
         if not identity:
             return super().__new__(cls, f"npu:{_existing_index(device)}", priority=priority)
-        if identity.get("device_type") != int(torch._C._autograd.DeviceType.PrivateUse1) or min(identity.values()) < 0:
+        if identity.get("device_type") != _DEVICE_TYPE or min(identity.values()) < 0:
             raise RuntimeError(f"Unrecognized stream: expected the numbers of an npu stream, but got {identity}")
         arguments: dict[str, Any] = identity
         named = super().__new__(cls, **arguments)
@@ -80,14 +84,14 @@ class Stream(torch.Stream):
 class SyncLaunchStream(Stream):
     """A stream whose work bypasses the chip's task queue."""
 
-    def __new__(cls, device: _Device = None, priority: int = 0, **identity: int) -> Any:
+    def __new__(cls, device: _Device = None, priority: int = 0, **identity: int) -> Self:
         return super().__new__(cls, device, priority, not identity, **identity)
 
 
 class ExternalStream(Stream):
     """The stream whose `npu_stream` is `stream_ptr`. The handle tells the device."""
 
-    def __new__(cls, stream_ptr: int, device: _Device = None) -> Any:
+    def __new__(cls, stream_ptr: int, device: _Device = None) -> Self:
         _lazy_init()
         named = _C._stream_with_handle(stream_ptr)
         if device is not None and _existing_index(device) != named.device_index:

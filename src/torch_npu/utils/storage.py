@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -47,6 +47,10 @@ def _set_from_file(self: torch.UntypedStorage, *args: Any) -> torch.UntypedStora
     return self
 
 
+def _refuse_sharing(self: torch.UntypedStorage) -> NoReturn:
+    raise NotImplementedError("sharing npu memory between processes is not implemented; send tensor.cpu() instead")
+
+
 def _replace_on_npu(name: str, ours: Any) -> None:
     stock = getattr(torch.UntypedStorage, name)
 
@@ -61,4 +65,6 @@ def _register() -> None:
     _replace_on_npu("clone", _clone)  # copy.deepcopy
     _replace_on_npu("_write_file", _write_file)  # pickle, and torch.save's non-zip format
     _replace_on_npu("_set_from_file", _set_from_file)
+    _replace_on_npu("_share_fd_cpu_", _refuse_sharing)  # multiprocessing
+    _replace_on_npu("_share_filename_cpu_", _refuse_sharing)
     torch.serialization.add_safe_globals([_rebuild_npu_tensor])
