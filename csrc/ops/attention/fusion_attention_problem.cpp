@@ -23,7 +23,7 @@ constexpr int64_t kAlibiRows = 1024;
 constexpr int64_t kStatisticsCopies = 8;  // the chip writes a 32-byte block for each row
 
 // Longer than any sequence, and short enough to add to one.
-constexpr int64_t kUnbounded = int64_t{1} << 60;
+constexpr int64_t kUnbounded = uint64_t{1} << 60U;
 
 int64_t start(at::IntArrayRef ends, size_t sequence) { return sequence == 0 ? 0 : ends[sequence - 1]; }
 int64_t length(at::IntArrayRef ends, size_t sequence) { return ends[sequence] - start(ends, sequence); }
