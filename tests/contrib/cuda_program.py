@@ -43,6 +43,11 @@ def check_every_way_to_name_a_device():
         assert [each.device for each in made] == [NPU1] * len(made), made
 
 
+def check_patched_functions_can_be_sent_to_workers():
+    functions = [torch.randn, torch.load, torch.cuda.synchronize]
+    assert pickle.loads(pickle.dumps(functions)) == functions
+
+
 def check_default_devices():
     with torch.device("cuda:1"):
         assert torch.ones(1).device == NPU1

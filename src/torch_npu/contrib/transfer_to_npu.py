@@ -76,6 +76,13 @@ def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _install(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    translating = _translating(function)
+    if inspect.ismodule(owner):  # where pickle will look for it
+        translating.__module__, translating.__qualname__ = owner.__name__, name
+    setattr(owner, name, translating)
+
+
 def _translating_class(base: Any) -> type:
     """A stand-in for a built-in class, which cannot be patched. Instances of the original count as its own."""
 
@@ -98,8 +105,10 @@ def _is_available() -> bool:
 def _copy_names(source: ModuleType, target: ModuleType, *private: str) -> None:
     for name in (*source.__all__, *(name for name in private if hasattr(source, name))):
         value = getattr(source, name)
-        if not inspect.ismodule(value):
-            setattr(target, name, _translating(value) if inspect.isfunction(value) else value)
+        if inspect.isfunction(value):
+            _install(target, name, value)
+        elif not inspect.ismodule(value):
+            setattr(target, name, value)
 
 
 def _patch_device_module() -> None:
@@ -141,7 +150,7 @@ def _patch_loading() -> None:
         target = _translate(location)
         return None if target == location else torch.serialization.default_restore_location(storage, target)
 
-    vars(torch)["load"] = load_on_npu
+    vars(torch)["load"] = vars(torch.serialization)["load"] = load_on_npu
     torch.serialization.register_package(19, lambda storage: None, restore)  # just ahead of CUDA's
 
 
@@ -149,7 +158,7 @@ def _patch() -> None:
     _device_constructors()  # cached now, since `with torch.device(...)` must recognise the original functions
     for owner, names in _TRANSLATED.items():
         for name in names.split():
-            setattr(owner, name, _translating(getattr(owner, name)))
+            _install(owner, name, getattr(owner, name))
     _patch_device_module()
     _patch_methods()
     _patch_loading()
