@@ -28,8 +28,8 @@ def generate(model, **inputs):
     return model.generate(**inputs, max_new_tokens=8, do_sample=False)
 
 
-def assert_near(actual, expected, tolerance=1e-5):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * expected.abs().max().item())
+def assert_near(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +67,17 @@ def test_gpt2_with_flash_attention(gpt2, prompts, rows):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "openai-community/gpt2", attn_implementation="flash_attention_2", dtype=torch.float16, device_map="npu"
     )
-    with torch.no_grad(), torch_npu._C._OperatorLog() as log:
-        actual = logits(model, **on_device)
+    with torch.no_grad():
+        exact, stock = logits(gpt2, **inputs), logits(copy.deepcopy(gpt2).half(), **inputs)
+        with torch_npu._C._OperatorLog() as log:
+            actual = logits(model, **on_device)
     assert any("npu::npu_fusion_attention" in str(event) for event in log.events)
-    assert_near(actual.cpu().float()[tokens], logits(gpt2, **inputs).detach()[tokens], tolerance=5e-3)
+
+    # In float16, on any device, a whole row of GPT-2's logits can shift by 2, which changes no probability.
+    def error(half):
+        return (half.cpu().float().log_softmax(2) - exact.log_softmax(2))[tokens].abs().max()
+
+    assert error(actual) <= 2 * error(stock)
     assert torch.equal(generate(model, **on_device).cpu(), generate(gpt2, **inputs))
 
 
