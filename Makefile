@@ -25,7 +25,7 @@ test: build
 
 # Every sample of PyTorch's operator and module databases, where `make test` takes a few.
 test-aten: build
-	$(BIN)/python -m pytest tests/aten --aten-full $(ARGS)
+	$(BIN)/python tests/aten/sweep.py --full $(ARGS)
 
 # Downloads pretrained models from Hugging Face.
 test-models: build $(VENV)/.models
