@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import generate_methods_for_privateuse1_backend, rename_privateuse1_backend
 
-from torch_npu import _C
+from torch_npu import _C, _data_parallel
 from torch_npu.npu import _legacy_types
 from torch_npu.utils import storage
 
@@ -22,6 +22,7 @@ def register(device_module: ModuleType) -> None:
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     _C._register()
     storage._register()
+    _data_parallel.register()
     torch._tensor_classes.update(_legacy_types.TENSOR_TYPES)
     torch._storage_classes.update(_legacy_types.STORAGE_TYPES)
     generate_methods_for_privateuse1_backend(for_storage=True)
