@@ -39,7 +39,9 @@ def _as_tensor_like(values: Any, other: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(values, dtype=other.dtype if _is_sequence(values) else None, device="cpu")
 
 
-def _too_many_outliers(x: NDArray[Any], y: NDArray[Any], tolerance: float, epsilon: float) -> str | None:
+def _too_many_outliers(
+    x: NDArray[Any], y: NDArray[Any], tolerance: float, epsilon: float, allowed: float
+) -> str | None:
     gap = distance(x, y)
     # Floats stay in their own precision, because its rounding decides the borderline cases on Ascend too.
     precision = x.dtype if x.dtype.kind == "f" else np.float64
@@ -47,7 +49,6 @@ def _too_many_outliers(x: NDArray[Any], y: NDArray[Any], tolerance: float, epsil
         magnitude = np.maximum(np.abs(x.astype(precision)), np.abs(y.astype(precision)))
         absolute = ~(gap <= tolerance)
         relative = ~(gap / (magnitude + epsilon) <= tolerance) & ~np.isnan(x)
-    allowed = x.size * tolerance
     if min(np.count_nonzero(absolute), np.count_nonzero(relative)) <= allowed:
         return None
     return (
@@ -98,4 +99,10 @@ class RelativeRule:
         if x.dtype == np.bool_:
             return None if np.array_equal(x, y) else f"result error: {describe(x, y, x != y, 'differ')}"
         tolerance, epsilon = (self.prec16, _EPSILON_HALF) if x.dtype == np.float16 else (self.prec, _EPSILON)
-        return misplaced_nans(x, y) or _too_many_outliers(x, y, tolerance, epsilon)
+
+        def check(x: NDArray[Any], y: NDArray[Any], allowed: float = x.size * tolerance) -> str | None:
+            return misplaced_nans(x, y) or _too_many_outliers(x, y, tolerance, epsilon, allowed)
+
+        # Only these elements can count, and they are usually few. The whole arrays are needed just to word a failure.
+        suspects = (x != y) | np.isinf(x)
+        return check(x[suspects], y[suspects]) and check(x, y)
