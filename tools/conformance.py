@@ -240,7 +240,7 @@ def run_under_pytest(channel: Channel) -> None:
 
 
 def work(channel: Channel, output: Path) -> None:
-    os.setsid()  # so that the processes a test starts can be ended with it
+    os.setpgid(0, 0)  # so that the processes a test starts can be ended with it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.chdir(output.parent)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
