@@ -63,23 +63,23 @@ class DtypeRule::Substitutes {
 std::shared_ptr<const DtypeRule> DtypeRule::find(const c10::FunctionSchema& schema) {
   constexpr std::string_view kAten = "aten::";
   const std::string_view name = schema.name();
-  const Tolerance* tolerance = name.starts_with(kAten) ? find_tolerance(name.substr(kAten.size())) : nullptr;
-  return tolerance == nullptr ? nullptr : std::make_shared<const DtypeRule>(schema, *tolerance);
+  const Allowance* allowance = name.starts_with(kAten) ? find_allowance(name.substr(kAten.size())) : nullptr;
+  return allowance == nullptr ? nullptr : std::make_shared<const DtypeRule>(schema, *allowance);
 }
 
-DtypeRule::DtypeRule(const c10::FunctionSchema& schema, const Tolerance& tolerance)
-    : tolerance_(tolerance),
-      selector_(position_of(schema, tolerance.selector)),
+DtypeRule::DtypeRule(const c10::FunctionSchema& schema, const Allowance& allowance)
+    : allowance_(allowance),
+      selector_(position_of(schema, allowance.selector)),
       dtype_(position_of(schema, "dtype")),
       half_to_float_(position_of(schema, "half_to_float")),
       input_dtype_(position_of(schema, "input_dtype")) {
   const auto holds_values = [&](const c10::Argument& argument) {
-    const bool is_selector = selector_ && argument.name() == tolerance.selector;
+    const bool is_selector = selector_ && argument.name() == allowance.selector;
     return argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) && !is_selector &&
            std::ranges::count(kNotValues, argument.name()) == 0;
   };
   for (size_t i = 0; i < schema.returns().size(); ++i) {
-    const std::string_view like = i < tolerance.results.size() ? tolerance.results[i] : "";
+    const std::string_view like = i < allowance.results.size() ? allowance.results[i] : "";
     results_.push_back({std::nullopt, position_of(schema, like), holds_values(schema.returns()[i]), like == "fp32"});
   }
   auto next_result = results_.begin();
@@ -96,7 +96,7 @@ DtypeRule::DtypeRule(const c10::FunctionSchema& schema, const Tolerance& toleran
 
 bool DtypeRule::converts_selector(const c10::IValue* arguments) const {
   const at::Tensor* selector = selector_ ? tensor_in(arguments[*selector_]) : nullptr;
-  return selector != nullptr && tolerance_.selector_dtypes.has(selector->scalar_type());
+  return selector != nullptr && allowance_.selector_dtypes.has(selector->scalar_type());
 }
 
 // The operands' one dtype, or fp32 for a mix of the chip's floats. Other mixes are the kernel's to promote or refuse.
@@ -108,7 +108,7 @@ std::optional<at::ScalarType> DtypeRule::promoted_dtype(const c10::IValue* argum
       continue;
     }
     if (promoted &&
-        !(tolerance_.mixes_floats && kChipFloats.has(*promoted) && kChipFloats.has(tensor->scalar_type()))) {
+        !(allowance_.mixes_floats && kChipFloats.has(*promoted) && kChipFloats.has(tensor->scalar_type()))) {
       return std::nullopt;
     }
     promoted = promoted ? at::kFloat : tensor->scalar_type();
@@ -120,7 +120,7 @@ std::optional<at::ScalarType> DtypeRule::number_beside_bool(const c10::IValue* a
   const auto is_bool = [&](const Operand& operand) {
     return arguments[operand.position].toTensor().scalar_type() == at::kBool;
   };
-  if (!tolerance_.mixes_bool || std::ranges::none_of(operands_, is_bool) || std::ranges::all_of(operands_, is_bool)) {
+  if (!allowance_.mixes_bool || std::ranges::none_of(operands_, is_bool) || std::ranges::all_of(operands_, is_bool)) {
     return std::nullopt;
   }
   at::native::ResultTypeState state;
@@ -131,7 +131,7 @@ std::optional<at::ScalarType> DtypeRule::number_beside_bool(const c10::IValue* a
 }
 
 bool DtypeRule::kernel_mixes(const c10::IValue* arguments) const {
-  if (!tolerance_.fp32_parameters) {
+  if (!allowance_.fp32_parameters) {
     return false;
   }
   const at::ScalarType first = arguments[operands_.front().position].toTensor().scalar_type();
@@ -157,7 +157,7 @@ bool DtypeRule::takes_outs(const c10::IValue* arguments, at::ScalarType promoted
   return std::ranges::all_of(results_, [&](const Result& result) {
     const at::Tensor* out = result.out && result.holds_values ? tensor_in(arguments[*result.out]) : nullptr;
     return out == nullptr || out->scalar_type() == result_dtype(result, arguments, promoted) ||
-           (tolerance_.converts_out && kChipFloats.has(out->scalar_type()));
+           (allowance_.converts_out && kChipFloats.has(out->scalar_type()));
   });
 }
 
@@ -169,7 +169,7 @@ std::optional<at::ScalarType> DtypeRule::compute_dtype(const c10::IValue* argume
   if (!promoted || names_other_dtype || !takes_outs(arguments, *promoted)) {
     return std::nullopt;
   }
-  if (tolerance_.widened.has(*promoted)) {
+  if (allowance_.widened.has(*promoted)) {
     return kHalves.has(*promoted) ? at::kFloat : at::kDouble;
   }
   const auto differs = [&](size_t position) {
@@ -179,7 +179,7 @@ std::optional<at::ScalarType> DtypeRule::compute_dtype(const c10::IValue* argume
   const auto changes_dtype = [&](const Result& result) {
     return result.holds_values && !result.stays_wide &&
            (result_dtype(result, arguments, *promoted) != *promoted ||
-            (tolerance_.converts_out && result.out && differs(*result.out)));
+            (allowance_.converts_out && result.out && differs(*result.out)));
   };
   const bool mixed = std::ranges::any_of(operands_, differs, &Operand::position);
   if (kChipFloats.has(*promoted) && (mixed ? !kernel_mixes(arguments) : std::ranges::any_of(results_, changes_dtype))) {
@@ -222,7 +222,7 @@ void DtypeRule::run(const c10::FunctionSchema& schema, torch::jit::Stack& stack,
   c10::IValue* arguments = stack.data() + (stack.size() - schema.arguments().size());
   Substitutes substitutes(schema, arguments);
   if (selector_ && converts_selector(arguments)) {
-    substitutes.convert(*selector_, tolerance_.selector == "mask" ? at::kBool : at::kLong);
+    substitutes.convert(*selector_, allowance_.selector == "mask" ? at::kBool : at::kLong);
   }
   if (const auto number = number_beside_bool(arguments)) {
     for (const Operand& operand : operands_) {

@@ -18,7 +18,7 @@ class DtypeRule {
   // Null if the chip and the kernel agree about this operator.
   static std::shared_ptr<const DtypeRule> find(const c10::FunctionSchema& schema);
 
-  DtypeRule(const c10::FunctionSchema& schema, const Tolerance& tolerance);
+  DtypeRule(const c10::FunctionSchema& schema, const Allowance& allowance);
 
   bool applies(const c10::IValue* arguments) const;
 
@@ -50,7 +50,7 @@ class DtypeRule {
   c10::SmallVector<at::ScalarType, 3> widen(c10::IValue* arguments, at::ScalarType compute,
                                             Substitutes& substitutes) const;
 
-  const Tolerance& tolerance_;
+  const Allowance& allowance_;
   std::vector<Operand> operands_;
   std::vector<Result> results_;
   std::optional<size_t> selector_;

@@ -7,7 +7,7 @@
 namespace torch_npu {
 namespace {
 
-using Table = std::unordered_map<std::string_view, Tolerance>;
+using Table = std::unordered_map<std::string_view, Allowance>;
 using Names = std::initializer_list<std::string_view>;
 
 constexpr Dtypes kNarrowIntegers{c10::kByte, c10::kChar, c10::kShort, c10::kInt};
@@ -32,9 +32,12 @@ void add_widened(Table& table) {
   // These only move values, and fp64 would not hold every int64.
   widen(kNarrowIntegers, {"max_unpool2d", "max_unpool3d"});
   widen(kBool, {"abs", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d"});
-  // These have half kernels, which round coordinates, intermediate terms or running sums and products to half.
+  // These have half kernels, which round coordinates, weights, or running sums and products to half.
   widen(kHalves, {"grid_sampler_2d", "grid_sampler_2d_backward", "grid_sampler_3d", "grid_sampler_3d_backward", "prod",
                   "binary_cross_entropy_with_logits", "native_layer_norm_backward"});
+  widen(kHalves, {"upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d",
+                  "upsample_linear1d_backward", "upsample_bilinear2d_backward", "upsample_bicubic2d_backward",
+                  "upsample_trilinear3d_backward", "slow_conv_transpose2d", "slow_conv_transpose3d"});
 }
 
 void add_selectors(Table& table) {
@@ -94,7 +97,7 @@ void add_named_results(Table& table) {
 
 }  // namespace
 
-const Tolerance* find_tolerance(std::string_view name) {
+const Allowance* find_allowance(std::string_view name) {
   // Never destroyed: rules point into it.
   static const Table* const table = [] {
     auto* entries = new Table();

@@ -27,7 +27,7 @@ class Dtypes {
 
  private:
   static_assert(static_cast<int>(c10::ScalarType::NumOptions) <= 64);
-  static constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cast<int>(dtype); }
+  static constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cast<unsigned>(dtype); }
 
   uint64_t bits_ = 0;
 };
@@ -36,7 +36,7 @@ constexpr Dtypes kHalves{c10::kHalf, c10::kBFloat16};
 constexpr Dtypes kChipFloats = kHalves | Dtypes{c10::kFloat};
 
 // What the chip adds to one operator. Its operands are the tensors that hold values, as opposed to indices and masks.
-struct Tolerance {
+struct Allowance {
   Dtypes widened;  // operands that are computed in fp32 if half, else in fp64, and converted back once
 
   std::string_view selector;  // an argument that selects elements: an index, which becomes int64, or a bool "mask"
@@ -52,6 +52,6 @@ struct Tolerance {
 };
 
 // For an ATen operator, named without its namespace. Null for most. An entry also covers the in-place form.
-const Tolerance* find_tolerance(std::string_view name);
+const Allowance* find_allowance(std::string_view name);
 
 }  // namespace torch_npu

@@ -69,6 +69,12 @@ def test_widening_rounds_once():
     "function",
     [
         lambda x: x.prod(0, dtype=x.dtype),
+        lambda x: F.interpolate(x[None], 53, mode="linear"),
+        lambda x: F.interpolate(x[None, None], 53, mode="bilinear"),
+        lambda x: F.interpolate(x[None, None], 53, mode="bicubic"),
+        lambda x: F.interpolate(x.view(1, 1, 3, 4, 40), 7, mode="trilinear"),
+        lambda x: aten.upsample_linear1d_backward(x[None], [40], [1, 12, 7], False),
+        lambda x: aten.slow_conv_transpose2d(x[None, None], x[None, None, :3, :3], [3, 3]),
         lambda x: F.binary_cross_entropy_with_logits(x, x - 1, x, pos_weight=x, reduction="none"),
     ],
 )
