@@ -1,5 +1,7 @@
 // Operators whose engine kernel or composite cannot be used as it is, restated in other npu operators.
+#include <ATen/ops/_cdist_forward.h>
 #include <ATen/ops/_index_put_impl.h>
+#include <ATen/ops/_pdist_forward.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/empty_like.h>
@@ -58,7 +60,23 @@ at::Tensor nnpack_convolution(const at::Tensor& input, const at::Tensor& weight,
 // For composite operators with a dtype rule, which must see the whole operator and not its steps.
 void cross_whole(const c10::OperatorHandle& op, torch::jit::Stack* stack) { run_on_engine(op, Plan(op), *stack); }
 
+// (grad, x1, [x2,] p, distances). For p = inf, the gradient goes to the coordinate whose difference equals the
+// distance. None equals one that was rounded to half, so those are computed again in fp32.
+void distance_gradient(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const double p = arguments[arguments.size() - 2].toDouble();
+  if (std::isinf(p) && c10::isReducedFloatingType(arguments.back().toTensor().scalar_type())) {
+    const auto wide = [&](size_t i) { return arguments[i].toTensor().to(at::kFloat).contiguous(); };
+    stack->back() = arguments[2].isTensor() ? at::_cdist_forward(wide(1), wide(2), p, std::nullopt)
+                                            : at::_pdist_forward(wide(1), p);
+  }
+  cross_whole(op, stack);
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  for (const char* name : {"_cdist_backward", "_pdist_backward"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&distance_gradient>());
+  }
   m.impl("native_dropout", TORCH_FN(native_dropout));
   m.impl("one_hot", TORCH_FN(one_hot));
   m.impl("index_put_", TORCH_FN(index_put));

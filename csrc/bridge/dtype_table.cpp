@@ -70,6 +70,7 @@ void add_mixed(Table& table) {
   mix({"target"}, {"binary_cross_entropy_with_logits"});
   mix({"input", "weight", "bias"}, {"native_layer_norm_backward"});
   mix({}, {"addmv"});
+  mix({"grad"}, {"_cdist_backward", "_pdist_backward"});  // composites.cpp may give them fp32 distances
   mix({"input", "fp32", "fp32"}, {"native_batch_norm"});
   mix({"input", "weight", "weight"}, {"native_batch_norm_backward"});
   for (const std::string_view name : {"native_batch_norm", "native_batch_norm_backward"}) {

@@ -44,6 +44,7 @@ WIDENED = {
     "avg_pool3d": (lambda x: F.avg_pool3d(x, 3, 2, 1), [(2, 3, 5, 4, 7)]),
     "avg_pool3d of nothing": (lambda x: F.avg_pool3d(x, 2), [(0, 3, 4, 4, 4)]),
     "cdist": (lambda x, y: torch.cdist(x, y, 3), [(2, 5, 7), (3, 7)]),
+    "cdist of p = inf": (lambda x, y: torch.cdist(x, y, torch.inf), [(2, 5, 7), (3, 7)]),
     "bilinear": (lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True), [(1, 2, 7, 9)]),
     "bicubic": (lambda x: F.interpolate(x, (3, 4), mode="bicubic", antialias=True), [(1, 2, 7, 9)]),
     "grid_sample": (lambda x, grid: F.grid_sample(x, grid / 4, align_corners=False), [(1, 2, 90, 70), (1, 3, 3, 2)]),
@@ -93,6 +94,7 @@ def test_layer_norm_sums_its_gradients_in_fp32(parameter_dtype):
 
 def test_operators_with_one_half_type():
     check(F.pdist, [strided(5, 3).half()], f16)
+    check(lambda x: F.pdist(x, torch.inf), [strided(5, 3).half()], f16)
     check(torch.inverse, [(torch.eye(3) * 4 + torch.rand(3, 3)).half()], f16)
     x = torch.randn(4, 3).half()
     for ours, theirs in zip(torch.linalg.qr(x.npu()), torch.linalg.qr(x.float()), strict=True):
