@@ -15,7 +15,7 @@ def table() -> str:
         space, _, name = operator["name"].partition("::")
         if space == "npu" and name.startswith("_"):
             continue
-        implementation = "SIMD kernel" if operator["tuned"] else "plain definition"
+        implementation = "tuned kernel" if operator["tuned"] else "plain definition"
         if space != "npu":
             cells = [f"`aten::{name}`", implementation, "as in PyTorch"]
         elif operator["computes"]:
