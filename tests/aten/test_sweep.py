@@ -5,8 +5,16 @@ import sweep
 import torch
 from aten_compare import Call, Match, compare
 
+import torch_npu
 
-def test_the_quick_sample_matches_the_cpu():
+
+def test_the_quick_sample_matches_the_cpu(monkeypatch):
+    # Whole modules are judged against the CPU's own rounding errors, so both sides use the same kernels everywhere.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if "avx2" in torch_npu._C._runnable_instruction_sets():
+        monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+        monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", "AVX2")
     records = list(sweep.run())
     assert sweep.unexplained(records) == []
     assert sum(record.get("calls", 0) for record in records) > 2000

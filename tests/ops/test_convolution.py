@@ -20,7 +20,7 @@ def with_gradients(tensors, grad, options):
 
 
 def assert_convolution(x_shape, weight_shape, dtype, layout="contiguous", **options):
-    """Checks the result and the three gradients. The same sums over absolute values, and over ones, bound the errors."""
+    """Checks the result and the three gradients. Sums of absolute values, and of ones, bound the errors."""
     channels = weight_shape[1] * options.get("groups", 1) if options.get("transposed") else weight_shape[0]
     tensors = [arrange(normal(shape, dtype), layout) for shape in (x_shape, weight_shape, (channels,))]
     grad = arrange(normal(convolve(*(each.to("meta") for each in tensors), **options).shape, dtype), layout)
