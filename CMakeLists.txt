@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(torch_npu LANGUAGES CXX)
 
-option(NPU_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(NPU_SANITIZE "" CACHE STRING "What to build with AddressSanitizer and UBSan: all or kernels")
 option(NPU_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -26,9 +26,19 @@ include(cmake/Torch.cmake)
 include_directories(csrc)
 add_compile_options(-Wall -Wextra $<$<BOOL:${NPU_WERROR}>:-Werror>)
 if(NPU_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
-  add_compile_options(-Wno-maybe-uninitialized)  # instrumented code sets it off in std::optional
+  # Instrumented code sets off -Wmaybe-uninitialized in std::optional.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1
+      -Wno-maybe-uninitialized)
   add_link_options(-fsanitize=address,undefined)
+  if(NPU_SANITIZE STREQUAL "all")
+    add_compile_options(${sanitizers})
+  elseif(NPU_SANITIZE STREQUAL "kernels")
+    # The arena poisons what kernels must not touch. Other files keep their flags, so ccache already has them.
+    set_source_files_properties(csrc/runtime/arena.cpp PROPERTIES COMPILE_OPTIONS "${sanitizers}"
+                                SKIP_PRECOMPILE_HEADERS ON)
+  else()
+    message(FATAL_ERROR "NPU_SANITIZE: expected all or kernels, but got '${NPU_SANITIZE}'")
+  endif()
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)

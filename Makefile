@@ -1,6 +1,7 @@
 # Every target sets up what it needs. PYTHON picks the interpreter that the environments are made from.
 PYTHON ?= python3
 SCRIPT ?= examples/train_detector.py
+SANITIZE ?= all
 VENV := .venv
 VISION := .venv-vision
 BIN := $(VENV)/bin
@@ -43,11 +44,12 @@ bench: build $(VENV)/.bench
 
 # Python is not instrumented, so the sanitizer's runtime is preloaded, with libstdc++ for it to intercept throws.
 sanitize: $(VENV)/.base
-	$(call install,$(VENV),sanitize,--config-settings=cmake.define.NPU_SANITIZE=ON \
+	$(call install,$(VENV),sanitize,--config-settings=cmake.define.NPU_SANITIZE=$(SANITIZE) \
 		--config-settings=install.strip=false --upgrade --target build/sanitized)
 	PYTHONPATH="$(CURDIR)/build/sanitized" ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest --capture=sys tests/sanitize/planted_overrun.py tests/ops tests/device $(ARGS)
+		$(BIN)/python -m pytest --capture=sys tests/sanitize/planted_overrun.py tests/ops \
+		$(if $(filter all,$(SANITIZE)),tests/device) $(ARGS)
 
 # torchvision does not import beside the pinned torch, so comparisons with it have an environment of their own.
 test-vision: $(VISION)/.built

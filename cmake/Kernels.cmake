@@ -5,7 +5,7 @@ function(add_kernel_variant isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA=k${isa})
   target_compile_options(kernels_${isa} PRIVATE
-    $<$<NOT:$<BOOL:${NPU_SANITIZE}>>:-O3> -ffp-contract=fast -fno-math-errno ${ARGN})
+    -O3 ${sanitizers} -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(_C PRIVATE kernels_${isa})
 endfunction()
 
