@@ -52,15 +52,16 @@ torch::jit::Stack call(const char* name, torch::jit::Stack stack) {
   return stack;
 }
 
-// The results that describe packed sequences, Philox's offset and the debugging mask are not used.
+// Philox's offset is not used, nor the seed without dropout, but traced graphs expect both to be tensors.
 auto forward(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias, double dropout,
              bool causal, bool debug_mask, std::optional<double> scale) {
   TORCH_CHECK_NOT_IMPLEMENTED(!debug_mask, "scaled_dot_product_attention: return_debug_mask is not implemented");
-  const Tensor seed = dropout > 0 ? query.new_empty({}, at::kLong).random_() : Tensor();
+  const Tensor seed = query.new_empty({}, at::kLong);
+  dropout > 0 ? seed.random_() : seed.zero_();
   const torch::jit::Stack results =
       call("npu::_npu_attention", {query, key, value, bias, causal, scale_of(query, scale), dropout, seed});
   return std::tuple(results[0].toTensor(), results[1].toTensor(), Tensor(), Tensor(), query.sym_size(2),
-                    key.sym_size(2), seed, Tensor(), Tensor());
+                    key.sym_size(2), seed, query.new_zeros({}, at::kLong), Tensor());
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& query, const Tensor& key,

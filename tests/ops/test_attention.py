@@ -147,6 +147,13 @@ def test_results_do_not_depend_on_the_thread_count():
             assert_identical(ours, theirs)
 
 
+def test_a_traced_graph_gives_the_same_gradients():
+    tensors, grad = inputs(torch.float16, 11, 19)
+    traced = with_gradients(torch.compile(attend, backend="aot_eager"), tensors, grad)
+    for ours, theirs in zip(traced, with_gradients(attend, tensors, grad), strict=True):
+        assert_identical(ours, theirs)
+
+
 def test_the_math_backend_has_second_derivatives():
     x = normal((1, 1, 3, 2), torch.float64).npu().requires_grad_()
     with sdpa_kernel(SDPBackend.MATH):

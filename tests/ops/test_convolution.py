@@ -62,6 +62,15 @@ def test_strided_arguments(layout):
     assert_convolution((2, 5, 6, 7), (4, 5, 3, 3), torch.float16, layout, padding=1)
 
 
+@each_dtype()
+def test_no_input_channels_give_the_bias_a_zero_gradient(dtype):
+    shapes = [(2, 0, 15), (8, 0, 2), (8,)]
+    tensors = [normal(shape, dtype).npu() for shape in shapes]
+    _, *gradients = with_gradients(tensors, torch.ones_like(convolve(*tensors)), {})
+    assert [gradient.shape for gradient in gradients] == shapes
+    assert not gradients[2].any()
+
+
 @pytest.mark.parametrize("channels", [4, 1500])
 def test_bad_shapes_are_refused(channels):
     def ones(*shape):

@@ -75,9 +75,10 @@ ConvolutionGradients convolve_backward(const Tensor& grad, const Tensor& input, 
       return winograd_backward(grad, input, weight, wanted);
     }
   }
-  const auto bias_sizes = grad.dim() > 1 ? at::OptionalIntArrayRef(grad.sizes().slice(1, 1)) : std::nullopt;
-  return at::convolution_backward(grad, input, weight, bias_sizes, options.stride, options.padding, options.dilation,
-                                  options.transposed, options.output_padding, options.groups, wanted);
+  // Not the gradient's channels: with no input channels it has none either.
+  const c10::DimVector bias_sizes{weight.dim() > 1 ? output_channels(weight, options) : 0};
+  return at::convolution_backward(grad, input, weight, IntArrayRef(bias_sizes), options.stride, options.padding,
+                                  options.dilation, options.transposed, options.output_padding, options.groups, wanted);
 }
 
 }  // namespace torch_npu::ops

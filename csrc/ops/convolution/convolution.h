@@ -17,6 +17,10 @@ struct ConvolutionOptions {
   int64_t groups;
 };
 
+inline int64_t output_channels(const Tensor& weight, const ConvolutionOptions& options) {
+  return options.transposed ? weight.size(1) * options.groups : weight.size(0);
+}
+
 using ConvolutionGradients = std::tuple<Tensor, Tensor, Tensor>;  // of the input, the weight and the bias
 
 // The bias may be undefined. Bad arguments get PyTorch's errors.

@@ -62,10 +62,6 @@ std::vector<Panel> cut_panels(const Tensor& input, const Tensor& weight, bool ou
   return panels;
 }
 
-int64_t output_channels(const Tensor& weight, const ConvolutionOptions& options) {
-  return options.transposed ? weight.size(1) * options.groups : weight.size(0);
-}
-
 // Rounds `part` into those channels of `whole`, which has `total` of them and is made at the first call.
 void place(Tensor& whole, const Tensor& part, Channels channels, int64_t dim, int64_t total, at::ScalarType dtype) {
   if (channels.all()) {

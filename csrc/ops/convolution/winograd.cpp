@@ -59,8 +59,8 @@ bool prefers_winograd(const Tensor& input, const Tensor& weight, const Tensor& b
   const bool channels_last = result_format(input, weight) == at::MemoryFormat::ChannelsLast;
   return (!bias.defined() || bias.sizes() == c10::IntArrayRef{shape[1]}) &&
          (!grad.defined() || grad.sizes() == c10::IntArrayRef(shape)) &&
-         std::min(input.size(1), shape[1]) >= (channels_last ? kMinChannelsLast : kMinChannels) && std::min(shape[2], shape[3]) >= kMinSide &&
-         shape[0] * shape[2] * shape[3] >= kMinPixels;
+         std::min(input.size(1), shape[1]) >= (channels_last ? kMinChannelsLast : kMinChannels) &&
+         std::min(shape[2], shape[3]) >= kMinSide && shape[0] * shape[2] * shape[3] >= kMinPixels;
 }
 
 Tensor winograd(const Tensor& input, const Tensor& weight, const Tensor& bias, const ConvolutionOptions& options) {
