@@ -4,6 +4,7 @@ import pickle
 from collections import OrderedDict
 
 import pytest
+import safetensors.torch
 import torch
 
 import torch_npu
@@ -144,9 +145,8 @@ def test_safetensors_and_mmap(tmp_path):
     host, x = in_format(Format.FRACTAL_NZ)
     torch.save(x, tmp_path / "x.pt")
     assert torch.equal(torch.load(tmp_path / "x.pt", mmap=True).cpu(), host)
-    safetensors = pytest.importorskip("safetensors.torch")
-    safetensors.save_file({"x": x}, tmp_path / "x.safetensors")
-    loaded = safetensors.load_file(tmp_path / "x.safetensors", device="npu:1")["x"]
+    safetensors.torch.save_file({"x": x}, tmp_path / "x.safetensors")
+    loaded = safetensors.torch.load_file(tmp_path / "x.safetensors", device="npu:1")["x"]
     assert loaded.device == x.device and torch.equal(loaded.cpu(), host)
 
 
