@@ -37,7 +37,7 @@ struct Activations {
 std::tuple<Tensor, Tensor> PlainPasses::sums(const Tensor& x, const Tensor& dy, const Tensor& shift) {
   const Tensor d = as_planes(x.to(at::kDouble) - along_channels(shift.to(at::kDouble), x));
   const Tensor u = dy.defined() ? as_planes(dy).to(at::kDouble) : d;
-  return {u.sum({0, 2}), (u * d).sum({0, 2})};
+  return {u.sum(c10::IntArrayRef{0, 2}), (u * d).sum(c10::IntArrayRef{0, 2})};
 }
 
 void PlainPasses::affine(const Tensor& x, const Tensor& dy, const Tensor& coefficients, const Tensor& y) {
