@@ -45,7 +45,10 @@ def _operator_calls(info, dtype, limit):
     samples = info.sample_inputs(DEVICE, dtype, requires_grad=differentiable, set_seed=False)
     for index, sample in enumerate(itertools.islice(samples, limit)):
         call = partial(
-            Call, args=(sample.input, *sample.args), kwargs=sample.kwargs, defined=not info.has_nondeterministic_output
+            Call,
+            args=(sample.input, *sample.args),
+            kwargs=sample.kwargs,
+            defined=not getattr(info, "has_nondeterministic_output", False),
         )
         yield call(f"sample {index}", info.op, to_loss=sample.output_process_fn_grad)
         if index < VARIANT_SAMPLES and info.inplace_variant and not sample.broadcasts_input:

@@ -10,6 +10,7 @@ WITHOUT_A_ROUTE = {
     r"cudnn|miopen|mps|mkldnn_(?!convolution$)|cslt|triton|^max_pool2d_backward$": "another vendor's library",
     r"flash_attention|efficient_attention|mem_eff": "a GPU kernel that scaled_dot_product_attention never asks npu for",
     r"semi_structured|int4pack|_mixed_dtypes_linear|_scaled_grouped_mm": "takes weights in a GPU's tile layout",
+    r"^_scaled_mm_v2": "the CPU lacks it too, in older releases",
     r"^_philox_": "stateless random numbers, which only CUDA has",
     r"^_resize_output_$": "a hook of the meta device",
     r"^_spsolve$|^_nested_(get|view_from_jagged|from_padded_tensor)": "takes sparse or jagged tensors",

@@ -32,10 +32,11 @@ Tensor forward(const Tensor& input, const Tensor& weight, const OptionalTensor& 
 }
 
 // What traced models call. The flags are for cuDNN.
-Tensor traced_forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias, IntArrayRef stride,
-                      IntArrayRef padding, IntArrayRef dilation, bool transposed, IntArrayRef output_padding,
-                      int64_t groups, bool /*benchmark*/, bool /*deterministic*/, bool /*cudnn*/, bool /*tf32*/) {
-  return forward(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups);
+template <auto kForward>
+Tensor traced(const Tensor& input, const Tensor& weight, const OptionalTensor& bias, IntArrayRef stride,
+              IntArrayRef padding, IntArrayRef dilation, bool transposed, IntArrayRef output_padding, int64_t groups,
+              bool /*benchmark*/, bool /*deterministic*/, bool /*cudnn*/, bool /*tf32*/) {
+  return kForward(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups);
 }
 
 ConvolutionGradients backward(const Tensor& grad, const Tensor& input, const Tensor& weight,
@@ -47,7 +48,11 @@ ConvolutionGradients backward(const Tensor& grad, const Tensor& input, const Ten
 }
 
 const bool registered = tune_aten<at::_ops::convolution, forward>() &&
-                        tune_aten<at::_ops::_convolution, traced_forward>() &&
+                        Operator(std::string("_npu_aten::") + at::_ops::_convolution::schema_str)
+                            .shapes<traced<at::convolution>>()
+                            .plain<traced<at::convolution>>()
+                            .cpu<traced<forward>>()
+                            .done() &&
                         tune_aten<at::_ops::convolution_backward, backward>();
 
 }  // namespace
