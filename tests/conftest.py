@@ -25,6 +25,13 @@ def _clean_state():
 
 
 @pytest.fixture
+def library():
+    """`torch.ops.npu_tests`. A library left to the garbage collector leaves names behind that break torch.compile."""
+    with torch.library._scoped_library("npu_tests", "FRAGMENT") as scoped:
+        yield scoped
+
+
+@pytest.fixture
 def widened_products(monkeypatch):
     """Keeps half types on our kernels on processors where they would go to PyTorch's, which round differently."""
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():

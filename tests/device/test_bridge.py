@@ -135,10 +135,9 @@ def test_inference_mode_and_cpu_autocast_do_not_reach_the_engine():
     assert doubled.is_inference() and torch.equal(doubled, x)
 
 
-def test_results_that_something_else_holds_are_copied():
+def test_results_that_something_else_holds_are_copied(library):
     """Also covers another library's operator, which reaches the engine through the fallback."""
     held = []
-    library = torch.library.Library("npu_tests", "DEF")
     library.define("hold(Tensor x) -> Tensor")
     library.impl("hold", lambda x: held.append(x + 1) or held[-1], "CPU")
     result = torch.ops.npu_tests.hold(npu(1.0))
@@ -146,14 +145,13 @@ def test_results_that_something_else_holds_are_copied():
     assert result.is_npu and result.item() == 2 and held[0].is_cpu
 
 
-def test_an_alias_keeps_its_memory_alive():
+def test_an_alias_keeps_its_memory_alive(library):
     held = []
-    library = torch.library.Library("npu_tests_alias", "DEF")
     library.define("keep(Tensor x) -> ()")
     library.impl("keep", held.append, "CPU")
     x = npu(1.0, 2.0)
     address = x.data_ptr()
-    torch.ops.npu_tests_alias.keep(x)
+    torch.ops.npu_tests.keep(x)
     del x
     others = [npu(9.0, 9.0) for _ in range(8)]
     assert held[0].tolist() == [1, 2] and held[0].data_ptr() == address != others[0].data_ptr()

@@ -12,7 +12,7 @@ def packed_zeros():
     return torch_npu.npu_format_cast(torch.zeros(4, 500, device="npu"), torch_npu.Format.FRACTAL_NZ)
 
 
-def test_a_write_made_while_an_operator_runs_survives_it():
+def test_a_write_made_while_an_operator_runs_survives_it(library):
     x = packed_zeros()
 
     def fill_after_another_write(view):
@@ -20,10 +20,9 @@ def test_a_write_made_while_an_operator_runs_survives_it():
             other.submit(x[1].fill_, 2).result()
         view.fill_(1)
 
-    library = torch.library.Library("npu_tests_threads", "DEF")
     library.define("fill(Tensor(a!) view) -> ()")
     library.impl("fill", fill_after_another_write, "CPU")
-    torch.ops.npu_tests_threads.fill(x[0].expand(3, 500))
+    torch.ops.npu_tests.fill(x[0].expand(3, 500))
     assert x.sum(1).tolist() == [500, 1000, 0, 0]
     assert torch_npu.get_npu_format(x) == torch_npu.Format.FRACTAL_NZ
 
