@@ -16,9 +16,7 @@ using namespace py::literals;
 // Lists of frames, which are filled in together at the end: symbols are looked up much faster in bulk.
 class FrameLists {
  public:
-  py::list add(const MemoryContext& context) {
-    return context == nullptr ? py::list() : lists_[context];
-  }
+  py::list add(const MemoryContext& context) { return context == nullptr ? py::list() : lists_[context]; }
 
   void fill() {
     std::vector<torch::CapturedTraceback*> stacks;
