@@ -44,7 +44,8 @@ struct Lines {
         transposed(matrix.transposed) {}
 
   NPU_INLINE int64_t offset(int64_t line, int64_t position) const {
-    return line * line_stride + (position >> 4) * run_stride + (position & (kRun - 1));
+    const auto place = static_cast<uint64_t>(position);  // so that dividing is a shift
+    return line * line_stride + static_cast<int64_t>(place / kRun) * run_stride + static_cast<int64_t>(place % kRun);
   }
 
   NPU_INLINE const T* at(int64_t line, int64_t position) const { return data + offset(line, position); }

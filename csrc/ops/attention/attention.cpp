@@ -28,13 +28,12 @@ struct Inputs {
   const Tensor& query;
   const Tensor& key;
   const Tensor& value;
-  const OptionalTensor& bias;
+  Tensor bias;  // may be undefined
   bool causal;
   double scale;
   double dropout;
-  const OptionalTensor& seed;
+  Tensor seed;  // likewise, without dropout
 
-  bool biased() const { return bias.has_value() && bias->defined(); }
   c10::SymDimVector shape_by_query(const c10::SymInt& last) const {
     return {query.sym_size(0), query.sym_size(1), query.sym_size(2), last};
   }
@@ -52,16 +51,15 @@ void check(const Inputs& in) {
   check_shape(kOp, "value", in.value, {key[0], key[1], key[2], in.value.sym_size(3)});
   TORCH_CHECK(key[1] > 0 && in.query.sym_size(1) % key[1] == 0, kOp, ": expected the key's ", key[1],
               " heads to divide the query's ", in.query.sym_size(1));
-  if (in.biased()) {
-    check_floating(kOp, "attn_mask", in.bias.value());
+  if (in.bias.defined()) {
+    check_floating(kOp, "attn_mask", in.bias);
     const c10::SymDimVector scores = in.shape_by_query(key[2]);
-    TORCH_CHECK(at::is_expandable_to(in.bias->sym_sizes(), scores), kOp, ": expected attn_mask to broadcast to ",
-                c10::SymIntArrayRef(scores), ", but got ", in.bias->sym_sizes());
+    TORCH_CHECK(at::is_expandable_to(in.bias.sym_sizes(), scores), kOp, ": expected attn_mask to broadcast to ",
+                c10::SymIntArrayRef(scores), ", but got ", in.bias.sym_sizes());
   }
   TORCH_CHECK(in.dropout >= 0 && in.dropout <= 1, kOp, ": expected dropout_p from 0 to 1, but got ", in.dropout);
-  TORCH_CHECK(
-      in.dropout == 0 || (in.seed && in.seed->defined() && in.seed->dim() == 0 && in.seed->dtype() == at::kLong), kOp,
-      ": expected an int64 scalar as the seed of dropout");
+  TORCH_CHECK(in.dropout == 0 || (in.seed.defined() && in.seed.dim() == 0 && in.seed.dtype() == at::kLong), kOp,
+              ": expected an int64 scalar as the seed of dropout");
 }
 
 // Stored as [batch, positions, heads, size], like the projections on either side of attention.
@@ -82,7 +80,7 @@ Tensor drop(const Inputs& in, const Tensor& weights) {
   if (in.dropout == 0) {
     return weights;
   }
-  const Tensor& seed = in.seed.value();
+  const Tensor& seed = in.seed;
   const c10::IntArrayRef shape = weights.sizes();
   const auto options = weights.options().dtype(at::kLong);
   const Tensor row = at::arange(shape[0] * shape[1] * shape[2], options).view({shape[0], shape[1], shape[2], 1});
@@ -99,8 +97,8 @@ Tensor for_each_query_head(const Inputs& in, const Tensor& shared) {
 
 Tensor scores(const Inputs& in) {
   Tensor result = widen(in.query).matmul(for_each_query_head(in, in.key).mT()) * in.scale;
-  if (in.biased()) {
-    result = result + in.bias->to(result.scalar_type());
+  if (in.bias.defined()) {
+    result = result + in.bias.to(result.scalar_type());
   }
   if (in.causal) {
     const Tensor later = result.new_ones(result.sizes().slice(2), at::kBool).triu(1);
@@ -123,10 +121,10 @@ kernels::Heads<Void> heads(const Tensor& tensor) {
 // The inputs as the kernels read them, with the tensors that own the memory.
 class KernelInputs {
  public:
-  explicit KernelInputs(const Inputs& in)
-      : in_(in), query_(with_rows(in.query)), key_(with_rows(in.key)), value_(with_rows(in.value)) {
-    if (in.biased()) {
-      const Tensor& given = in.bias.value();
+  KernelInputs(const Inputs& in, kernels::Dtype dtype)
+      : in_(in), dtype_(dtype), query_(with_rows(in.query)), key_(with_rows(in.key)), value_(with_rows(in.value)) {
+    if (in.bias.defined()) {
+      const Tensor& given = in.bias;
       c10::DimVector rows(given.dim() == 0 ? c10::IntArrayRef{} : given.sizes().slice(0, given.dim() - 1));
       rows.push_back(key_.size(2));
       bias_ = with_rows((given.scalar_type() == query_.scalar_type() ? given : given.to(at::kFloat)).expand(rows))
@@ -135,7 +133,7 @@ class KernelInputs {
   }
 
   kernels::AttentionInputs get() const {
-    return {.dtype = kernel_dtype(query_).value(),
+    return {.dtype = dtype_,
             .batch = query_.size(0),
             .kv_heads = key_.size(1),
             .group = query_.size(1) / key_.size(1),
@@ -151,11 +149,12 @@ class KernelInputs {
             .causal = in_.causal,
             .scale = static_cast<float>(in_.scale),
             .dropout = static_cast<float>(in_.dropout),
-            .seed = in_.dropout > 0 ? static_cast<uint64_t>(in_.seed.value().item<int64_t>()) : 0};
+            .seed = in_.dropout > 0 ? static_cast<uint64_t>(in_.seed.item<int64_t>()) : 0};
   }
 
  private:
   const Inputs& in_;
+  kernels::Dtype dtype_;
   Tensor query_;
   Tensor key_;
   Tensor value_;
@@ -170,11 +169,11 @@ bool prefers_stock(const Inputs& in) {
   const bool better =
       dtype == at::kDouble || (has_native_products(dtype) && in.query.size(2) > kernels::ThinGemm::kMaxRows);
   return better && !is_empty(in) && in.dropout == 0 && in.key.size(3) == in.value.size(3) &&
-         (!in.biased() || in.bias->scalar_type() == dtype);
+         (!in.bias.defined() || in.bias.scalar_type() == dtype);
 }
 
 OptionalTensor stock_bias(const Inputs& in) {
-  return in.biased() ? OptionalTensor(in.bias->expand_symint(in.shape_by_query(in.key.size(2)))) : std::nullopt;
+  return in.bias.defined() ? OptionalTensor(in.bias.expand_symint(in.shape_by_query(in.key.size(2)))) : std::nullopt;
 }
 
 namespace forward {
@@ -202,10 +201,11 @@ Results tuned(const Inputs& in) {
         with_rows(in.query), with_rows(in.key), with_rows(in.value), 0, in.causal, stock_bias(in), in.scale);
     return {out.copy_(stock_out), logsumexp.copy_(stock_logsumexp)};
   }
-  if (is_empty(in) || !kernel_dtype(in.query)) {
+  const auto dtype = kernel_dtype(in.query);
+  if (is_empty(in) || !dtype) {
     return plain(in);
   }
-  const KernelInputs inputs(in);
+  const KernelInputs inputs(in, *dtype);
   kernels::launch(kernels::Attention{inputs.get(), heads<void>(out), logsumexp.mutable_data_ptr<float>()});
   return {out, logsumexp};
 }
@@ -213,7 +213,7 @@ Results tuned(const Inputs& in) {
 template <Results (*kFunction)(const Inputs&)>
 Results entry(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias, bool causal,
               double scale, double dropout, const OptionalTensor& seed) {
-  return kFunction({query, key, value, bias, causal, scale, dropout, seed});
+  return kFunction({query, key, value, bias.value_or(Tensor()), causal, scale, dropout, seed.value_or(Tensor())});
 }
 
 const bool registered = Operator("npu::_npu_attention(" + kInputs + ") -> (Tensor, Tensor)")
@@ -271,10 +271,11 @@ Results tuned(const Inputs& in, const Saved& saved) {
         in.scale);
     return {dquery.copy_(dq), dkey.copy_(dk), dvalue.copy_(dv)};
   }
-  if (is_empty(in) || !kernel_dtype(in.query)) {
+  const auto dtype = kernel_dtype(in.query);
+  if (is_empty(in) || !dtype) {
     return plain(in, saved);
   }
-  const KernelInputs inputs(in);
+  const KernelInputs inputs(in, *dtype);
   kernels::launch(kernels::AttentionBackward{inputs.get(), heads(out), logsumexp.const_data_ptr<float>(), heads(grad),
                                              heads<void>(dquery), heads<void>(dkey), heads<void>(dvalue)});
   return {dquery, dkey, dvalue};
@@ -284,7 +285,8 @@ template <Results (*kFunction)(const Inputs&, const Saved&)>
 Results entry(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias, bool causal,
               double scale, double dropout, const OptionalTensor& seed, const Tensor& grad, const Tensor& out,
               const Tensor& logsumexp) {
-  return kFunction({query, key, value, bias, causal, scale, dropout, seed}, {grad, out, logsumexp});
+  return kFunction({query, key, value, bias.value_or(Tensor()), causal, scale, dropout, seed.value_or(Tensor())},
+                   {grad, out, logsumexp});
 }
 
 const bool registered = Operator("npu::_npu_attention_backward(" + kInputs +

@@ -6,7 +6,7 @@ namespace torch_npu::ops {
 namespace {
 
 // 8 MiB of floats. Each panel is a pass over the activations, which costs little beside that much arithmetic.
-constexpr int64_t kPanelElements = int64_t{2} << 20;
+constexpr int64_t kPanelElements = 2 << 20;
 
 // The default one is everything, whatever the shape.
 struct Channels {

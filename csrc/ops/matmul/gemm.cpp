@@ -75,6 +75,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const Affine& affine) {
 }
 
 Tensor gemm(const Tensor& a, const kernels::Matrix& b, int64_t n, const Affine& affine) {
+  const auto dtype = kernel_dtype(a);
+  TORCH_INTERNAL_ASSERT(dtype.has_value());
   Tensor out = at::empty(product_shape(a, n), a.options());
   const Tensor left = with_lines(a);
   Tensor addend;
@@ -82,7 +84,7 @@ Tensor gemm(const Tensor& a, const kernels::Matrix& b, int64_t n, const Affine& 
     addend = affine.addend.expand(out.sizes());
     addend = is_unit(addend, -1) ? addend : addend.contiguous();
   }
-  const kernels::Gemm task{.dtype = kernel_dtype(a).value(),
+  const kernels::Gemm task{.dtype = *dtype,
                            .batch = a.dim() == 3 ? a.size(0) : 1,
                            .m = a.size(-2),
                            .n = n,
