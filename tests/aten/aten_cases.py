@@ -48,7 +48,7 @@ def _operator_calls(info, dtype, limit):
             Call,
             args=(sample.input, *sample.args),
             kwargs=sample.kwargs,
-            defined=not getattr(info, "has_nondeterministic_output", False),
+            defined=not getattr(info, "has_nondeterministic_output", "empty" in info.name),
         )
         yield call(f"sample {index}", info.op, to_loss=sample.output_process_fn_grad)
         if index < VARIANT_SAMPLES and info.inplace_variant and not sample.broadcasts_input:

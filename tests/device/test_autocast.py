@@ -25,6 +25,7 @@ def test_lists_are_those_of_cuda_less_the_chips_exceptions():
 
     cuda = {name for name in listed("AutocastCUDA") if not any(word in name for word in ("cudnn", "imname", "names"))}
     exceptions = {"rms_norm", "linalg_vecdot", "vdot", *(name for name in cuda if "upsample" in name)}
+    exceptions.add("linalg_matrix_sqrth")  # newer than the chip's lists
     fast_paths = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
     assert listed("AutocastPrivateUse1") == (cuda - exceptions) | fast_paths
 
