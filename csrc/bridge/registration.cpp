@@ -18,8 +18,7 @@ using torch::jit::Stack;
 // Composite operators that choose a path by device, and would choose one that the engine lacks or a slower one.
 // copy_ is here because its own hook, _copy_from, would see conjugate and negative views only as temporary copies.
 constexpr auto kWholeComposites =
-    std::to_array<std::string_view>({"aten::copy_", "aten::convolution", "aten::_convolution",
-                                     "aten::convolution_backward", "aten::mode.values", "aten::conj_physical_"});
+    std::to_array<std::string_view>({"aten::copy_", "aten::mode.values", "aten::conj_physical_"});
 
 // The reverse: CPU kernels that only call other operators. On the engine their matrix products would miss ours.
 constexpr std::array<std::string_view, 2> kPortable = {"aten::_native_multi_head_attention",
