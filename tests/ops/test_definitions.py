@@ -1,5 +1,9 @@
 """Each operator's tuned kernel, plain definition and shape function must agree."""
 
+import importlib
+import pkgutil
+from pathlib import Path
+
 import pytest
 import torch
 from op_checks import accumulation_type, assert_identical, each_dtype, map_tensors, normal, to_device, uniform
@@ -232,6 +236,8 @@ SAMPLES = {
     "npu::npu_roi_align": roi_align,
     "npu::npu_roi_alignbk": roi_align_backward,
 }
+for family in pkgutil.iter_modules([str(Path(__file__).parent / "samples")]):
+    SAMPLES |= importlib.import_module(f"samples.{family.name}").SAMPLES
 
 each_operator = pytest.mark.parametrize("name", SAMPLES)
 
