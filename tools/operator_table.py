@@ -1,5 +1,6 @@
 """Rewrites the operator table in docs/compatibility.md from what is registered."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from torch_npu import _C
@@ -10,16 +11,20 @@ END = "<!-- end of operator table -->\n"
 
 
 def table() -> str:
-    rows = []
+    overloads = defaultdict(list)
     for operator in _C._operators():
-        space, _, name = operator["name"].partition("::")
+        overloads[operator["name"].partition(".")[0]].append(operator)
+    rows = []
+    for qualified, forms in overloads.items():
+        space, _, name = qualified.partition("::")
         if space == "npu" and name.startswith("_"):
             continue
-        implementation = "tuned kernel" if operator["tuned"] else "plain definition"
-        if space != "npu":
+        computes, tuned, gradient = (any(form[key] for form in forms) for key in ("computes", "tuned", "gradient"))
+        implementation = "tuned kernel" if tuned else "plain definition"
+        if space == "_npu_aten":
             cells = [f"`aten::{name}`", implementation, "as in PyTorch"]
-        elif operator["computes"]:
-            cells = [f"`torch_npu.{name}`", implementation, "yes" if operator["gradient"] else "no"]
+        elif computes:
+            cells = [f"`torch_npu.{name}`", implementation, "yes" if gradient else "no"]
         else:
             cells = [f"`torch_npu.{name}`", "storage formats", ""]
         rows.append(f"| {' | '.join(cells)} |\n")

@@ -12,9 +12,20 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
 }
 
 bool allows_any_device(const std::string& op, const c10::Argument& argument) {
+  // The serving operators plan their work on the host, and callers keep the lengths there.
+  if (op.starts_with("atb::")) {
+    return argument.name() == "context_lens" || argument.name() == "seq_len";
+  }
   const bool index_list = argument.type()->isSubtypeOf(*c10::ListType::ofOptionalTensors());
   return op == "aten::copy_" || (index_list && argument.name() == "indices") || argument.name() == "input_lengths" ||
          argument.name() == "target_lengths" || (op == "aten::bernoulli_" && argument.name() == "p");
+}
+
+// Upstream's schemas leave these writes out. Several out arguments become one list there, with no annotation.
+bool is_written_unannounced(const std::string& op, const std::string& argument) {
+  return (op.starts_with("npu::") && argument == "out") ||
+         (op == "npu::npu_kv_rmsnorm_rope_cache" && argument.ends_with("_cache")) ||
+         (op == "npu::npu_apply_rotary_pos_emb" && (argument == "query" || argument == "key"));
 }
 
 }  // namespace
@@ -47,7 +58,8 @@ Plan::Plan(const c10::OperatorHandle& op)
   for (size_t i = 0; i < argument_count; ++i) {
     const c10::Argument& argument = op.schema().arguments()[i];
     if (holds(argument.type(), c10::TypeKind::TensorType)) {
-      arguments.push_back({i, Kind::kTensors, is_written(argument), allows_any_device(op.schema().name(), argument)});
+      const bool written = is_written(argument) || is_written_unannounced(op.schema().name(), argument.name());
+      arguments.push_back({i, Kind::kTensors, written, allows_any_device(op.schema().name(), argument)});
     } else if (holds(argument.type(), c10::TypeKind::GeneratorType)) {
       arguments.push_back({i, Kind::kGenerator, false, false});
     } else if (holds(argument.type(), c10::TypeKind::DeviceObjType)) {

@@ -95,7 +95,7 @@ bool needs_dense_kernel(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
     return false;
   }
-  if (name.starts_with("npu::")) {
+  if (name.starts_with("npu::") || name.starts_with("atb::")) {
     return op.hasKernelForDispatchKey(DispatchKey::Meta);
   }
   return name.starts_with("aten::") &&

@@ -40,6 +40,10 @@ def wants_transfer() -> bool:
 
 
 def ascend_operators() -> dict[str, Any]:
-    """Every `torch.ops.npu` operator by name. Upstream has each as an attribute of the package too."""
+    """Every operator of `torch.ops.npu` and `torch.ops.atb` by name. Upstream makes them attributes of the package."""
     qualified = (operator["name"].partition(".")[0].partition("::") for operator in _C._operators())
-    return {name: getattr(torch.ops.npu, name) for space, _, name in sorted(qualified) if space == "npu"}
+    return {
+        name: getattr(getattr(torch.ops, space), name)
+        for space, _, name in sorted(qualified)
+        if space in ("npu", "atb")
+    }
