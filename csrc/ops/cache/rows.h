@@ -1,0 +1,46 @@
+// Moving rows in and out of a cache by number, which is what all scatter and gather operators come down to.
+//
+// An operator checks its arguments, turns its index tensors into validated row numbers, and only then moves anything.
+#pragma once
+
+#include "ops/common.h"
+
+namespace torch_npu::ops::cache {
+
+using Indices = c10::SmallVector<int64_t, 64>;
+
+void check_indices(const char* op, const char* name, const Tensor& tensor);
+void check_rank(const char* op, const char* name, const Tensor& tensor, int64_t rank);
+void check_dtype(const char* op, const char* name, const Tensor& tensor, at::ScalarType expected);
+
+// Refuses a destination whose elements share memory.
+void check_writable(const char* op, const char* name, const Tensor& tensor);
+
+// A copy on the host, so that the values cannot change between their validation and their use.
+Indices read_indices(const Tensor& tensor);
+
+// Rows are numbered through the first `depth` dimensions of `tensor`, which may have any strides.
+struct Table {
+  int64_t rows() const { return c10::multiply_integers(tensor.sizes().slice(0, depth)); }
+
+  Tensor tensor;
+  int64_t depth;
+};
+
+// Refuses slots past the end of the table. Negative ones are padding.
+void check_slots(const char* op, const char* name, c10::IntArrayRef slots, const Table& table);
+
+// `values` and `out` have the table's dtype and one slice for each number, of as many elements as a row. Writing skips
+// negative numbers.
+struct PlainRows {
+  static void write(const Table& table, c10::IntArrayRef numbers, const Tensor& values);
+  static void read(const Table& table, c10::IntArrayRef numbers, const Tensor& out);
+};
+
+// The same by memcpy, on the CPU. Of two writes to one row, the later wins.
+struct CopiedRows {
+  static void write(const Table& table, c10::IntArrayRef numbers, const Tensor& values);
+  static void read(const Table& table, c10::IntArrayRef numbers, const Tensor& out);
+};
+
+}  // namespace torch_npu::ops::cache
