@@ -73,7 +73,10 @@ class OperatorBackward final : public torch::autograd::Node {
 
   Backward unpack(variable_list grads) {
     const std::scoped_lock lock(mutex_);
-    Backward backward{constants_, {}, std::move(grads)};
+    Backward backward{constants_, {}, std::move(grads), {}};
+    for (size_t slot = 0; slot < gradient_.arguments.size(); ++slot) {
+      backward.needed.push_back(task_should_compute_output(slot));
+    }
     for (size_t i = 0; i < constants_.size(); ++i) {
       if (constants_[i].isTensor()) {
         backward.arguments[i] = arguments_[i].unpack();
@@ -93,7 +96,7 @@ class OperatorBackward final : public torch::autograd::Node {
     variable_list inputs;
     std::vector<size_t> slots;
     for (size_t slot = 0; slot < gradient_.arguments.size(); ++slot) {
-      if (task_should_compute_output(slot)) {
+      if (backward.needed[slot]) {
         // A tensor of its own for each argument, in case one tensor was passed twice.
         c10::IValue& argument = stack[gradient_.arguments[slot]];
         inputs.push_back(create_graph ? argument.toTensor().alias() : argument.toTensor().detach().requires_grad_());
@@ -152,6 +155,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     };
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     variable_list inputs;
+    inputs.reserve(gradient_.arguments.size());
     for (const size_t position : gradient_.arguments) {
       inputs.push_back(tensor_or_undefined(arguments[position]));
       TORCH_CHECK_NOT_IMPLEMENTED(!torch::autograd::isFwGradDefined(inputs.back()), op.operator_name(),

@@ -12,6 +12,7 @@ struct Backward {
   std::vector<c10::IValue> arguments;
   std::vector<at::Tensor> results;  // the saved ones; the others are undefined
   std::vector<at::Tensor> grads;    // of the differentiable results, in order
+  std::vector<bool> needed;         // for each differentiable argument, in order, whether its gradient is wanted
 };
 
 struct Gradient {

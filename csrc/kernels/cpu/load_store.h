@@ -19,13 +19,32 @@ NPU_INLINE Bits extend(Shorts v) {
 NPU_INLINE Vec widen(Vec v, const float* /*type*/) { return v; }
 NPU_INLINE Vec narrow(Vec v, const float* /*type*/) { return v; }
 
-NPU_INLINE Vec widen(Shorts v, const BFloat16* /*type*/) { return bit_cast<Vec>(extend(v) << 16); }
+NPU_INLINE Vec widen(Shorts v, const BFloat16* /*type*/) {
+#ifdef NPU_256_BITS
+  // A load fills both halves of a register for free, which leaves one shuffle in place of an extension and a shift.
+  const Bits sources = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000U + 0x01008080U;
+  return bit_cast<Vec>(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bit_cast<__m128i>(v)), bit_cast<__m256i>(sources)));
+#else
+  return bit_cast<Vec>(extend(v) << 16);
+#endif
+}
+
+// The bf16 value in the low half of each lane.
+NPU_INLINE Bits bfloat16_bits(Vec v) {
+  const Bits bits = bit_cast<Bits>(v);
+  // Rounding could carry a NaN into infinity or zero, so it becomes all ones.
+  const Bits nan = bit_cast<Bits>(v != v);  // NOLINT(misc-redundant-expression)
+  return ((bits + 0x7fffU + (bits >> 16 & 1U)) | nan) >> 16;
+}
 
 NPU_INLINE Shorts narrow(Vec v, const BFloat16* /*type*/) {
-  const Bits bits = bit_cast<Bits>(v);
-  const Bits rounded = (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
-  // Rounding would carry a NaN into infinity or zero.
-  return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0U, Shorts);  // NOLINT(misc-redundant-expression)
+#ifdef NPU_256_BITS
+  const auto bits = bit_cast<__m256i>(bfloat16_bits(v));
+  return bit_cast<Shorts>(_mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+#else
+  return __builtin_convertvector(bfloat16_bits(v), Shorts);
+#endif
 }
 
 NPU_INLINE Vec widen(Shorts v, const Half* /*type*/) {
@@ -95,6 +114,32 @@ NPU_INLINE void stream(T* to, Vec v) {
   store(to, v);
 #endif
 }
+
+// Two consecutive vectors. To be streamed, `to` is aligned to the size of both.
+template <class T>
+NPU_INLINE void store_pair(T* to, Vec first, Vec second, bool streaming) {
+  if (streaming) {
+    stream(to, first);
+    stream(to + kLanes, second);
+  } else {
+    store(to, first);
+    store(to + kLanes, second);
+  }
+}
+
+#ifdef NPU_256_BITS
+// One instruction packs both, within each half of the register, and a second puts the quarters in order.
+NPU_INLINE void store_pair(BFloat16* to, Vec first, Vec second, bool streaming) {
+  const __m256i quarters =
+      _mm256_packus_epi32(bit_cast<__m256i>(bfloat16_bits(first)), bit_cast<__m256i>(bfloat16_bits(second)));
+  const auto both = bit_cast<Vec>(_mm256_permute4x64_epi64(quarters, 0xd8));
+  if (streaming) {
+    stream(reinterpret_cast<float*>(to), both);
+  } else {
+    std::memcpy(to, &both, sizeof(both));
+  }
+}
+#endif
 
 NPU_INLINE void finish_streaming() {
 #ifdef __AVX2__

@@ -18,6 +18,10 @@
 
 #define NPU_INLINE [[gnu::always_inline]] inline
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define NPU_256_BITS
+#endif
+
 namespace torch_npu::kernels {
 namespace {
 
@@ -52,6 +56,23 @@ NPU_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 NPU_INLINE Vec splat(float value) { return value - Vec{}; }
 NPU_INLINE Vec abs(Vec v) { return bit_cast<Vec>(bit_cast<Bits>(v) & 0x7fffffffU); }
+
+// Bounds that let NaN through. GCC makes a comparison and a blend of the portable form when the bound is a constant.
+NPU_INLINE Vec at_least(Vec v, float bound) {
+#ifdef NPU_256_BITS
+  return _mm256_max_ps(splat(bound), v);
+#else
+  return larger(splat(bound), v);
+#endif
+}
+
+NPU_INLINE Vec at_most(Vec v, float bound) {
+#ifdef NPU_256_BITS
+  return _mm256_min_ps(splat(bound), v);
+#else
+  return smaller(splat(bound), v);
+#endif
+}
 
 // The lanes of a and b, numbered consecutively, that `Pick::lane` names for each lane of the result.
 template <class Pick, size_t... kLane>

@@ -86,18 +86,22 @@ struct Output {
 // Writes value(i, count) to each vector of out[0, n). Call it inside a parallel_for.
 template <class T, class Value>
 NPU_INLINE void fill(int64_t n, Output<T> out, const Value value) {
-  int64_t i = 0;
+  const auto one_at_a_time = [=](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; i += kLanes) {
+      const int64_t count = smaller(end - i, kLanes);
+      store(out.data + i, value(i, count), count);
+    }
+  };
   // A short row is mostly shared cache lines, which stream badly.
-  if (out.streaming && n >= 256) {
-    i = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out.data) % sizeof(Packed<T>) / sizeof(T));
-    if (i > 0) {
-      store(out.data, value(0, i), i);
-    }
-    for (; i + kLanes <= n; i += kLanes) {
-      stream(out.data + i, value(i, kLanes));
-    }
+  const bool streaming = out.streaming && n >= 256;
+  const uintptr_t unaligned_bytes = -reinterpret_cast<uintptr_t>(out.data) % (2 * sizeof(Packed<T>));
+  int64_t i = streaming ? static_cast<int64_t>(unaligned_bytes / sizeof(T)) : 0;
+  one_at_a_time(0, i);
+  for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
+    const Vec first = value(i, kLanes);
+    store_pair(out.data + i, first, value(i + kLanes, kLanes), streaming);
   }
-  for_each_vector(n - i, [=](int64_t j, int64_t count) { store(out.data + i + j, value(i + j, count), count); });
+  one_at_a_time(i, n);
 }
 
 // out[i] = f(in[i]...)
