@@ -108,11 +108,20 @@ NPU_INLINE void visit_block(const Lines<T> from, const Block block, const Put pu
 template <class Stride = int64_t>
 struct Panel {
   float* row(int64_t index) const { return data + index * stride; }
+  float at(int64_t index, int64_t column) const { return row(index)[column]; }
   Panel from(int64_t index) const { return {row(index), stride}; }
   Lines<float> matrix(bool transposed) const { return {{data, transposed, 0, stride}, 0}; }
 
   float* data;
   Stride stride;
+};
+
+// A left operand whose columns are `stride` apart.
+struct TransposedPanel {
+  float at(int64_t index, int64_t column) const { return data[column * stride + index]; }
+
+  const float* data;
+  int64_t stride;
 };
 
 template <class T, class Stride>
@@ -128,8 +137,8 @@ template <class T, class Stride>
   });
 }
 
-template <int64_t kRows, int64_t kVectors, class Stride>
-NPU_INLINE void multiply_tile(const Panel<Stride> a, const float* b, int64_t depth, const Panel<> sums, bool add) {
+template <int64_t kRows, int64_t kVectors, class Left>
+NPU_INLINE void multiply_tile(const Left a, const float* b, int64_t depth, const Panel<> sums, bool add) {
   Vec tile[kRows][kVectors] = {};
 #pragma GCC unroll 12
   for (int64_t i = 0; i < kRows; ++i) {
@@ -139,7 +148,7 @@ NPU_INLINE void multiply_tile(const Panel<Stride> a, const float* b, int64_t dep
   for (int64_t p = 0; p < depth; ++p) {
 #pragma GCC unroll 12
     for (int64_t i = 0; i < kRows; ++i) {
-      const Vec left = splat(a.row(i)[p]);
+      const Vec left = splat(a.at(i, p));
 #pragma GCC unroll 4
       for (int64_t j = 0; j < kVectors; ++j) {
         tile[i][j] += left * load(b + p * kTileColumns + j * kLanes);
@@ -163,8 +172,8 @@ struct Strip {
 };
 
 // Writes a @ b to the sums, or adds it.
-template <class Stride>
-[[gnu::noinline, gnu::flatten]] void multiply_strip(const Panel<Stride> a, const Panel<Stride> b, const Strip strip,
+template <class Left, class Stride>
+[[gnu::noinline, gnu::flatten]] void multiply_strip(const Left a, const Panel<Stride> b, const Strip strip,
                                                     const Panel<> sums, bool add) {
   with_constant<kTileRows>(strip.rows, [&](auto rows) {
     for (int64_t column = 0; column < strip.columns; column += kTileColumns) {

@@ -2,20 +2,17 @@
 //   out = dropout(softmax(scale * query @ key^T + bias)) @ value
 // Tensors are [batch, heads, positions, size], and several query heads may share a key head. A query that may attend
 // to nothing gives zeros. Dropout's mask is a function of `seed`, an int64 scalar, so backward can make it again.
-#include "kernels/attention.h"
-
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
-#include <ATen/ops/arange.h>
 
 #include <limits>
 
+#include "ops/attention/core.h"
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::attention {
 namespace {
 
 constexpr const char* kOp = "scaled_dot_product_attention";
@@ -67,99 +64,20 @@ Tensor new_heads(const Tensor& like, c10::SymIntArrayRef shape) {
   return new_output(like, {shape[0], shape[2], shape[1], shape[3]}).transpose(1, 2);
 }
 
-// The kernel's hash, on 32 bits held in int64.
-Tensor mix(Tensor x) {
-  constexpr int64_t kMask = 0xffffffff;
-  x = x.bitwise_and(kMask);
-  x = x.bitwise_xor(x.bitwise_right_shift(16)).mul(0x7feb352d).bitwise_and(kMask);
-  x = x.bitwise_xor(x.bitwise_right_shift(15)).mul(int64_t{0x846ca68b} - kMask - 1).bitwise_and(kMask);
-  return x.bitwise_xor(x.bitwise_right_shift(16));
-}
-
-Tensor drop(const Inputs& in, const Tensor& weights) {
-  if (in.dropout == 0) {
-    return weights;
-  }
-  const Tensor& seed = in.seed;
-  const c10::IntArrayRef shape = weights.sizes();
-  const auto options = weights.options().dtype(at::kLong);
-  const Tensor row = at::arange(shape[0] * shape[1] * shape[2], options).view({shape[0], shape[1], shape[2], 1});
-  const Tensor first = mix(mix(row).bitwise_xor(seed));
-  const Tensor second = mix(first.bitwise_xor(row.bitwise_xor(seed).bitwise_right_shift(32)));
-  const Tensor hash = mix(mix(at::arange(shape[3], options).bitwise_xor(first)).bitwise_xor(second));
-  const auto threshold = static_cast<int64_t>(static_cast<float>(in.dropout) * 0x1p24F);
-  return weights * hash.bitwise_right_shift(8).ge(threshold) * (in.dropout < 1 ? 1 / (1 - in.dropout) : 0);
-}
-
-Tensor for_each_query_head(const Inputs& in, const Tensor& shared) {
-  return widen(shared).repeat_interleave(in.query.size(1) / in.key.size(1), 1);
-}
-
-Tensor scores(const Inputs& in) {
-  Tensor result = widen(in.query).matmul(for_each_query_head(in, in.key).mT()) * in.scale;
-  if (in.bias.defined()) {
-    result = result + in.bias.to(result.scalar_type());
-  }
-  if (in.causal) {
-    const Tensor later = result.new_ones(result.sizes().slice(2), at::kBool).triu(1);
-    result = result.masked_fill(later, -kInfinity);
-  }
-  return result;
+Problem problem_of(const Inputs& in) {
+  const Sequence whole{
+      .queries = in.query.size(2), .keys = in.key.size(2), .highest_diagonal = in.causal ? 0 : Sequence::kUnbounded};
+  return {.op = kOp,
+          .query = in.query,
+          .key = {in.key},
+          .value = {in.value},
+          .sequences = std::vector(in.query.size(0), whole),
+          .scale = in.scale,
+          .bias = in.bias,
+          .dropout = {1 - in.dropout, in.dropout > 0 ? static_cast<uint64_t>(in.seed.item<int64_t>()) : 0}};
 }
 
 Tensor with_rows(const Tensor& tensor) { return tensor.stride(-1) == 1 ? tensor : tensor.contiguous(); }
-
-template <class Void = const void>
-kernels::Heads<Void> heads(const Tensor& tensor) {
-  if constexpr (std::is_const_v<Void>) {
-    return {tensor.const_data_ptr(), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
-  } else {
-    return {tensor.mutable_data_ptr(), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
-  }
-}
-
-// The inputs as the kernels read them, with the tensors that own the memory.
-class KernelInputs {
- public:
-  KernelInputs(const Inputs& in, kernels::Dtype dtype)
-      : in_(in), dtype_(dtype), query_(with_rows(in.query)), key_(with_rows(in.key)), value_(with_rows(in.value)) {
-    if (in.bias.defined()) {
-      const Tensor& given = in.bias;
-      c10::DimVector rows(given.dim() == 0 ? c10::IntArrayRef{} : given.sizes().slice(0, given.dim() - 1));
-      rows.push_back(key_.size(2));
-      bias_ = with_rows((given.scalar_type() == query_.scalar_type() ? given : given.to(at::kFloat)).expand(rows))
-                  .expand_symint(in.shape_by_query(key_.size(2)));
-    }
-  }
-
-  kernels::AttentionInputs get() const {
-    return {.dtype = dtype_,
-            .batch = query_.size(0),
-            .kv_heads = key_.size(1),
-            .group = query_.size(1) / key_.size(1),
-            .queries = query_.size(2),
-            .keys = key_.size(2),
-            .key_size = key_.size(3),
-            .value_size = value_.size(3),
-            .query = heads(query_),
-            .key = heads(key_),
-            .value = heads(value_),
-            .bias = bias_.defined() ? heads(bias_) : kernels::Heads<const void>{},
-            .float_bias = bias_.defined() && bias_.scalar_type() == at::kFloat,
-            .causal = in_.causal,
-            .scale = static_cast<float>(in_.scale),
-            .dropout = static_cast<float>(in_.dropout),
-            .seed = in_.dropout > 0 ? static_cast<uint64_t>(in_.seed.item<int64_t>()) : 0};
-  }
-
- private:
-  const Inputs& in_;
-  kernels::Dtype dtype_;
-  Tensor query_;
-  Tensor key_;
-  Tensor value_;
-  Tensor bias_;
-};
 
 bool is_empty(const Inputs& in) { return in.query.numel() == 0 || in.value.numel() == 0; }
 
@@ -186,28 +104,23 @@ Results outputs(const Inputs& in) {
           new_output(in.query, in.query.sym_sizes().slice(0, 3), compute_dtype(in.query))};
 }
 
-Results plain(const Inputs& in) {
+template <auto kCore>
+Results on_core(const Inputs& in) {
   const auto [out, logsumexp] = outputs(in);
-  const Tensor all = scores(in);
-  const Tensor sums = all.logsumexp(-1);
-  return {out.copy_(drop(in, at::_safe_softmax(all, -1)).matmul(for_each_query_head(in, in.value))),
-          logsumexp.copy_(sums.masked_fill(sums == -kInfinity, 0))};
+  const Tensor sum = new_output(logsumexp, logsumexp.sym_sizes());
+  kCore(problem_of(in), {out, logsumexp.unsqueeze(3), sum.unsqueeze(3)});
+  return {out, logsumexp.add_(sum.log()).nan_to_num_(std::numeric_limits<double>::quiet_NaN(), kInfinity, 0)};
 }
 
 Results tuned(const Inputs& in) {
+  check(in);
+  if (!prefers_stock(in)) {
+    return on_core<forward_tuned>(in);
+  }
   const auto [out, logsumexp] = outputs(in);
-  if (prefers_stock(in)) {
-    const auto [stock_out, stock_logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
-        with_rows(in.query), with_rows(in.key), with_rows(in.value), 0, in.causal, stock_bias(in), in.scale);
-    return {out.copy_(stock_out), logsumexp.copy_(stock_logsumexp)};
-  }
-  const auto dtype = kernel_dtype(in.query);
-  if (is_empty(in) || !dtype) {
-    return plain(in);
-  }
-  const KernelInputs inputs(in, *dtype);
-  kernels::launch(kernels::Attention{inputs.get(), heads<void>(out), logsumexp.mutable_data_ptr<float>()});
-  return {out, logsumexp};
+  const auto [stock_out, stock_logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+      with_rows(in.query), with_rows(in.key), with_rows(in.value), 0, in.causal, stock_bias(in), in.scale);
+  return {out.copy_(stock_out), logsumexp.copy_(stock_logsumexp)};
 }
 
 template <Results (*kFunction)(const Inputs&)>
@@ -218,7 +131,7 @@ Results entry(const Tensor& query, const Tensor& key, const Tensor& value, const
 
 const bool registered = Operator("npu::_npu_attention(" + kInputs + ") -> (Tensor, Tensor)")
                             .shapes<entry<outputs>>()
-                            .plain<entry<plain>>()
+                            .plain<entry<on_core<forward_plain>>>()
                             .cpu<entry<tuned>>()
                             .done();
 
@@ -245,40 +158,24 @@ Results outputs(const Inputs& in, const Saved& saved) {
           new_heads(in.value, in.value.sym_sizes())};
 }
 
-Results plain(const Inputs& in, const Saved& saved) {
+template <auto kCore>
+Results on_core(const Inputs& in, const Saved& saved) {
   const auto [dquery, dkey, dvalue] = outputs(in, saved);
-  const auto sum_groups = [&](const Tensor& by_query_head) {
-    return by_query_head.unflatten(1, {in.key.size(1), in.query.size(1) / in.key.size(1)}).sum(2);
-  };
-  const Tensor grad = widen(saved.grad);
-  const Tensor weights = (scores(in) - saved.logsumexp.unsqueeze(-1)).exp();
-  const Tensor kept = drop(in, weights);
-  const Tensor slopes = in.scale * (kept * grad.matmul(for_each_query_head(in, in.value).mT()) -
-                                    weights * (grad * widen(saved.out)).sum(-1, /*keepdim=*/true));
-  return {dquery.copy_(slopes.matmul(for_each_query_head(in, in.key))),
-          dkey.copy_(sum_groups(slopes.mT().matmul(widen(in.query)))),
-          dvalue.copy_(sum_groups(kept.mT().matmul(grad)))};
+  const Tensor logsumexp = saved.logsumexp.to(compute_dtype(in.query)).unsqueeze(3);
+  kCore(problem_of(in), {saved.out, logsumexp}, saved.grad, {dquery, dkey, dvalue});
+  return {dquery, dkey, dvalue};
 }
 
 Results tuned(const Inputs& in, const Saved& saved) {
+  check(in);
+  if (!prefers_stock(in)) {
+    return on_core<backward_tuned>(in, saved);
+  }
   const auto [dquery, dkey, dvalue] = outputs(in, saved);
-  const Tensor grad = with_rows(saved.grad);
-  const Tensor out = with_rows(saved.out);
-  const Tensor logsumexp = saved.logsumexp.to(compute_dtype(in.query)).contiguous();
-  if (prefers_stock(in)) {
-    const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, with_rows(in.query), with_rows(in.key), with_rows(in.value), out, logsumexp, 0, in.causal, stock_bias(in),
-        in.scale);
-    return {dquery.copy_(dq), dkey.copy_(dk), dvalue.copy_(dv)};
-  }
-  const auto dtype = kernel_dtype(in.query);
-  if (is_empty(in) || !dtype) {
-    return plain(in, saved);
-  }
-  const KernelInputs inputs(in, *dtype);
-  kernels::launch(kernels::AttentionBackward{inputs.get(), heads(out), logsumexp.const_data_ptr<float>(), heads(grad),
-                                             heads<void>(dquery), heads<void>(dkey), heads<void>(dvalue)});
-  return {dquery, dkey, dvalue};
+  const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+      with_rows(saved.grad), with_rows(in.query), with_rows(in.key), with_rows(in.value), with_rows(saved.out),
+      saved.logsumexp.to(compute_dtype(in.query)).contiguous(), 0, in.causal, stock_bias(in), in.scale);
+  return {dquery.copy_(dq), dkey.copy_(dk), dvalue.copy_(dv)};
 }
 
 template <Results (*kFunction)(const Inputs&, const Saved&)>
@@ -292,11 +189,11 @@ Results entry(const Tensor& query, const Tensor& key, const Tensor& value, const
 const bool registered = Operator("npu::_npu_attention_backward(" + kInputs +
                                  ", Tensor grad, Tensor out, Tensor logsumexp) -> (Tensor, Tensor, Tensor)")
                             .shapes<entry<outputs>>()
-                            .plain<entry<plain>>()
+                            .plain<entry<on_core<backward_plain>>>()
                             .cpu<entry<tuned>>()
                             .done();
 
 }  // namespace backward
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::attention
