@@ -145,34 +145,6 @@ def geglu_grad(dtype):
     return [(normal(args[1].shape, dtype), *args) for args in saved]
 
 
-def fusion_attention(dtype):
-    def operands(*shapes):
-        return [normal(shape, dtype) for shape in shapes]
-
-    biases = [normal((1, 4, 5, 7), dtype), None, normal((5, 7)) > 0]
-    packing = [None, None, None, 0.5, 1.0, 9, 9, 0, None, [2, 5], [3, 7]]
-    return [
-        (*operands((2, 4, 5, 6), (2, 2, 7, 6), (2, 2, 7, 3)), 4, "BNSD", *biases),
-        (*operands((5, 2, 24), (7, 2, 12), (7, 2, 6)), 4, "SBH"),
-        (*operands((5, 4, 6), (7, 2, 6), (7, 2, 3)), 4, "TND", *packing),
-    ]
-
-
-def fusion_attention_grad(dtype):
-    names = [
-        argument.name.replace("scale", "scale_value")
-        for argument in find("npu::npu_fusion_attention")._schema.arguments
-    ]
-    samples = []
-    for args in fusion_attention(dtype):
-        out, largest, total, *_ = torch_npu.npu_fusion_attention(*args)
-        keywords = dict(
-            zip(names[5:], args[5:], strict=False), attention_in=out, softmax_max=largest, softmax_sum=total
-        )
-        samples.append((*args[:3], normal(out.shape, dtype), *args[3:5], keywords))
-    return samples
-
-
 def whole_numbers(*shapes, then=()):
     """Small ones, whose products and sums are exact in every dtype and every order."""
     return lambda dtype: [(*(torch.randint(-2, 3, shape).to(dtype) for shape in shapes), *then)]
@@ -227,8 +199,6 @@ SAMPLES = {
     "npu::_npu_attention_backward": attention_backward,
     "npu::batch_norm_reduce": batch_norm_stats,
     "npu::batch_norm_gather_stats_update": gather(RANK_COUNTS, (-3, 3), (10, 20)),
-    "npu::npu_fusion_attention": fusion_attention,
-    "npu::npu_fusion_attention_grad": fusion_attention_grad,
     "npu::npu_geglu": geglu,
     "npu::npu_geglu_grad": geglu_grad,
     "npu::npu_rms_norm": rms_norm,
@@ -239,12 +209,15 @@ SAMPLES = {
 for family in pkgutil.iter_modules([str(Path(__file__).parent / "samples")]):
     SAMPLES |= importlib.import_module(f"samples.{family.name}").SAMPLES
 
+HOST_RESULTS = {"npu::npu_fusion_attention_v3": (4, 5)}  # its seed and offset
+
 each_operator = pytest.mark.parametrize("name", SAMPLES)
 
 
 def find(name):
-    namespace, operator = name.split("::")
-    return getattr(getattr(torch.ops, namespace), operator).default
+    namespace, qualified = name.split("::")
+    operator, _, overload = qualified.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), operator), overload or "default")
 
 
 def outcome(function, args, device="cpu"):
@@ -302,6 +275,7 @@ def test_meta_gives_the_real_shapes_and_dtypes(name, dtype):
 def test_device_runs_the_kernel(name, dtype):
     public = find(name.replace("_npu_aten::", "aten::"))
     for args in SAMPLES[name](dtype):
-        for on_device, on_cpu in paired(outcome(public, args, "npu"), outcome(find(name), args)):
-            assert on_device.device.type == "npu"
+        pairs = paired(outcome(public, args, "npu"), outcome(find(name), args))
+        for position, (on_device, on_cpu) in enumerate(pairs):
+            assert on_device.device.type == ("cpu" if position in HOST_RESULTS.get(name, ()) else "npu")
             assert_identical(on_device, on_cpu)

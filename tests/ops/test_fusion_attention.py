@@ -1,8 +1,25 @@
 import itertools
 import math
+import random
 
 import pytest
 import torch
+from fusion_cases import (
+    CAUSAL,
+    FROM_BNSD,
+    HEADS,
+    PREFIX,
+    SCALE,
+    assert_same_function,
+    attend,
+    diagonals,
+    each_path,
+    operands,
+    packed_operands,
+    packed_reference,
+    reference,
+    visible,
+)
 from op_checks import (
     accumulation_type,
     arrange,
@@ -13,61 +30,10 @@ from op_checks import (
     leaf,
     normal,
     rejected_by,
-    threads,
     wide,
 )
-from torch.utils.checkpoint import checkpoint
 
 from torch_npu import npu_fusion_attention, npu_fusion_attention_grad
-
-HEADS, SCALE = 4, 0.4
-CAUSAL = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-PREFIX = torch.cat([CAUSAL, (torch.arange(2048) >= 1024).expand(1024, -1)])
-
-FROM_BNSD = {
-    "BNSD": lambda x: x,
-    "BSND": lambda x: x.transpose(1, 2),
-    "BSH": lambda x: x.transpose(1, 2).flatten(2),
-    "SBH": lambda x: x.permute(2, 0, 1, 3).flatten(2),
-}
-
-
-def operands(queries=5, keys=7, dtype=torch.float64, batch=2, key_heads=2):
-    shapes = [(HEADS, queries, 6), (key_heads, keys, 6), (key_heads, keys, 3)]
-    return [leaf(normal((batch, *shape), dtype)) for shape in shapes]
-
-
-def packed_operands(queries, keys):
-    return [leaf(x[0].transpose(0, 1).contiguous()) for x in operands(queries, keys, batch=1)]
-
-
-def attend(q, k, v, layout="BNSD", **options):
-    options = {name: value.to(q.device) if torch.is_tensor(value) else value for name, value in options.items()}
-    return npu_fusion_attention(q, k, v, HEADS, layout, scale=SCALE, **options)
-
-
-def reference(q, k, v, sees=None, pse=None, sink=None, factors=1):
-    """Gives the output, max and sum for BNSD operands, in fp64 on the CPU. Rows that see nothing give zeros."""
-    q, k, v = (x.cpu().double().repeat_interleave(HEADS // x.shape[1], 1) for x in (q, k, v))
-    scores = SCALE * (torch.einsum("bnqd,bnkd->bnqk", q, k) + (0 if pse is None else pse.cpu()))
-    sees = torch.ones_like(scores, dtype=torch.bool) if sees is None else sees.expand_as(scores)
-    scores = scores.masked_fill(~sees, -1e30)
-    if sink is not None:
-        scores = torch.cat([scores, sink.cpu().view(-1, 1, 1).expand(*scores.shape[:3], 1)], 3)
-    largest = scores.amax(3, keepdim=True)
-    weights = scores.softmax(3)[..., : k.shape[2]] * sees * factors
-    return weights @ v, largest, (scores - largest).exp().sum(3, keepdim=True)
-
-
-def visible(queries, keys, rule):
-    return torch.tensor([[rule(i, j) for j in range(keys)] for i in range(queries)], dtype=torch.bool)
-
-
-def assert_same_function(actual, expected, inputs, **tolerance):
-    dy = normal(actual.shape, actual.dtype)
-    torch.testing.assert_close(wide(actual), expected.detach(), **tolerance)
-    gradients = torch.autograd.grad(actual, inputs, dy.to(actual.device))
-    torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, wide(dy)), **tolerance)
 
 
 @each_dtype()
@@ -75,7 +41,7 @@ def assert_same_function(actual, expected, inputs, **tolerance):
 @pytest.mark.parametrize("key_heads", [1, 2, 4])
 def test_layouts_and_grouped_heads(layout, key_heads, dtype):
     inputs = operands(dtype=dtype, key_heads=key_heads)
-    out, largest, total, unused, *numbers = attend(*map(FROM_BNSD[layout], inputs), layout.lower())
+    out, largest, total, unused, *numbers = attend(*map(FROM_BNSD[layout], inputs), f" {layout.lower()} ")
     exact, exact_largest, exact_total = reference(*inputs)
     exact = FROM_BNSD[layout](exact)
     assert_rounded(out, exact, dtype, magnitude=4, ulps=8)
@@ -91,26 +57,28 @@ def test_takes_cpu_tensors():
     assert_same_function(attend(*inputs)[0], reference(*inputs)[0], inputs)
 
 
+@each_path
 @each_layout
-def test_strided_operands(layout):
-    inputs = [arrange(x.detach(), layout).requires_grad_() for x in operands()]
+def test_strided_operands(layout, dtype):
+    inputs = [arrange(x.detach(), layout).requires_grad_() for x in operands(dtype=dtype)]
     assert_same_function(attend(*inputs)[0], reference(*inputs)[0], inputs)
 
 
 @pytest.mark.parametrize("layout", FROM_BNSD)
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"queries": 0}, {"keys": 0}], ids=str)
 def test_empty_operands(sizes, layout):
-    inputs = operands(**sizes)
+    inputs = operands(**sizes, dtype=torch.float32)
     out = attend(*map(FROM_BNSD[layout], inputs), layout, atten_mask=CAUSAL, sparse_mode=3)[0]
     assert_identical(out, FROM_BNSD[layout](torch.zeros(*inputs[0].shape[:3], 3, dtype=out.dtype)))
     assert not any(gradient.any() for gradient in torch.autograd.grad(out.sum(), inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8], ids=str)
-@pytest.mark.parametrize("shape", [(5, 7), (1, 1, 5, 7), (2, 1, 5, 7), (2, HEADS, 5, 7), (2, 1, 1, 7)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 7), (1, 1, 5, 7), (2, 1, 5, 7), (2, HEADS, 5, 7), (2, 1, 1, 7), (5, 1)], ids=str)
 def test_true_in_a_mask_hides_a_key(shape, dtype):
-    inputs, mask = operands(), torch.rand(shape) < 0.5
-    assert_same_function(attend(*inputs, atten_mask=mask.to(dtype))[0], reference(*inputs, ~mask)[0], inputs)
+    inputs, mask = operands(dtype=torch.float32), torch.rand(shape) < 0.5
+    out = attend(*inputs, atten_mask=mask.to(dtype), inner_precise=2)[0]
+    assert_same_function(out, reference(*inputs, ~mask)[0], inputs)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(6, 6), (4, 7), (7, 4), (1, 2051)])
@@ -120,6 +88,7 @@ def test_true_in_a_mask_hides_a_key(shape, dtype):
         (0, 2, 1, lambda i, j, shift: i - 2 <= j <= i + 1),
         (0, 3, -1, lambda i, j, shift: i - 3 <= j <= i - 1),
         (0, 2**63 - 1, 2**63 - 1, lambda i, j, shift: True),
+        (0, -2, 1, lambda i, j, shift: False),
         (1, 0, 0, lambda i, j, shift: True),
         (2, 1, 1, lambda i, j, shift: j <= i),
         (3, 1, 1, lambda i, j, shift: j <= i + shift),
@@ -127,8 +96,9 @@ def test_true_in_a_mask_hides_a_key(shape, dtype):
         (4, -1, 2, lambda i, j, shift: i + 1 <= j - shift <= i + 2),
     ],
 )
-def test_sparse_modes(mode, before, after, rule, queries, keys):
-    inputs = operands(queries, keys)
+@each_path
+def test_sparse_modes(mode, before, after, rule, queries, keys, dtype):
+    inputs = operands(queries, keys, dtype)
     mask = CAUSAL if mode > 1 else torch.zeros(queries, keys, dtype=torch.bool)
     out = attend(*inputs, atten_mask=mask, sparse_mode=mode, pre_tockens=before, next_tockens=after)[0]
     sees = visible(queries, keys, lambda i, j: rule(i, j, keys - queries))
@@ -141,8 +111,9 @@ def test_sparse_modes_need_a_mask():
 
 
 @pytest.mark.parametrize("mode", [5, 6])
-def test_prefix(mode):
-    inputs = operands()
+@each_path
+def test_prefix(mode, dtype):
+    inputs = operands(dtype=dtype)
     sees = torch.stack([visible(5, 7, lambda i, j, n=n: j <= i + 2 or j < n) for n in (4, 6)])[:, None]
     out = attend(*inputs, atten_mask=~sees if mode == 5 else PREFIX, sparse_mode=mode, prefix=[4, 6])[0]
     assert_same_function(out, reference(*inputs, sees)[0], inputs)
@@ -154,17 +125,40 @@ def test_a_row_that_sees_nothing_has_no_weight_in_a_merge():
     assert (largest[:, :, 0] == torch.finfo().min).all() and (total[:, :, 0] == torch.finfo().max).all()
 
 
-@pytest.mark.parametrize("shape", [(2, HEADS, 5, 7), (2, HEADS, 1, 7), (1, HEADS, 5, 7)], ids=str)
-def test_pse_is_added_before_the_scale(shape):
-    inputs, pse = operands(), leaf(normal(shape, torch.float64))
-    assert_same_function(attend(*inputs, pse=pse)[0], reference(*inputs, pse=pse)[0], [*inputs, pse])
+@each_path
+@pytest.mark.parametrize("inner_precise", [0, 2])
+def test_a_row_that_only_the_mask_hides_takes_the_mean_unless_such_rows_are_sought(inner_precise, dtype):
+    q, k, v = inputs = operands(dtype=dtype)
+    mask = (diagonals(5, 7) > 2).repeat(2, 1, 1, 1)
+    mask[0, 0, :2] = True
+    out, largest, total, *_ = attend(*inputs, atten_mask=mask, inner_precise=inner_precise)
+    exact = reference(*inputs, ~mask)[0]
+    if inner_precise == 0:
+        exact = torch.where(mask.all(3, keepdim=True), reference(0 * q, k, v)[0], exact)
+    assert (largest[0, :, :2] == torch.finfo(dtype).min).all()
+    assert (total[0, :, :2] == (torch.finfo(dtype).max if inner_precise else 7)).all()
+    assert_same_function(out, exact, inputs)
 
 
-def test_sinks():
-    inputs, sink = operands(7, 5), leaf(normal(HEADS, torch.float64))
+@pytest.mark.parametrize("place", [(0, 0), (0, 1), (39, 0), (39, 39), (38, 39), (0, 39)], ids=str)
+def test_a_compressed_mask_is_checked_wherever_it_is_used(place):
+    mask = CAUSAL.clone()
+    mask[place] = ~mask[place]
+    with rejected_by("True above its diagonal"):
+        attend(*operands(40, 40), atten_mask=mask, sparse_mode=3)
+
+
+def test_a_compressed_mask_may_be_strided_bytes():
+    inputs, mask = operands(), (CAUSAL * 7).to(torch.uint8).T.contiguous().T
+    assert_identical(*(attend(*inputs, atten_mask=each, sparse_mode=2)[0] for each in (mask, CAUSAL)))
+
+
+@each_path
+def test_sinks(dtype):
+    inputs, sink = operands(7, 5, dtype), leaf(normal(HEADS, dtype))
     out, largest, total, *_ = attend(*inputs, sink=sink, atten_mask=CAUSAL, sparse_mode=3)
     exact, *statistics = reference(*inputs, visible(7, 5, lambda i, j: j <= i - 2), sink=sink)
-    torch.testing.assert_close([wide(largest[..., :1]), wide(total[..., :1])], statistics)
+    torch.testing.assert_close([largest[..., :1].cpu(), total[..., :1].cpu()], [x.to(dtype) for x in statistics])
     assert_same_function(out, exact, [*inputs, sink])
 
 
@@ -184,9 +178,10 @@ def test_sinks():
         ({"sparse_mode": 8, "next_tockens": -1}, lambda n, i, j, shift: j <= i + (shift - 1) * (n == 0)),
     ],
 )
-def test_packed_sequences(options, rule, softmax_layout):
+@each_path
+def test_packed_sequences(options, rule, softmax_layout, dtype):
     query_ends, key_ends = [2, 2, 6, 8], [5, 5, 9, 13]
-    q, k, v = inputs = packed_operands(10, 14)
+    q, k, v = inputs = packed_operands(10, 14, dtype)
     options = ({"atten_mask": CAUSAL} if options else {}) | options | {"softmax_layout": softmax_layout}
     out, largest, total, *_, count = attend(
         *inputs, "TND", actual_seq_qlen=[*query_ends, 0], actual_seq_kvlen=[*key_ends, 0], **options
@@ -200,83 +195,114 @@ def test_packed_sequences(options, rule, softmax_layout):
     outs, *statistics = zip(*parts, strict=True)
     for actual, exact in zip((largest, total), statistics, strict=True):
         rows = torch.cat([(part.transpose(1, 2) if softmax_layout else part).flatten() for part in exact])
-        torch.testing.assert_close(wide(actual[:8]), rows.view(8, HEADS, 1).expand(-1, -1, 8))
+        torch.testing.assert_close(actual[:8].cpu(), rows.to(dtype).view(8, HEADS, 1).expand(-1, -1, 8))
+        assert not actual[8:].any()
     assert count == HEADS * (2 * 5 + 4 * 4 + 2 * 4)
     exact = torch.cat([*outs, torch.zeros(1, HEADS, 2, 3)], 2)[0].transpose(0, 1)
     assert_same_function(out, exact, inputs)
 
 
-def test_gradient_uses_the_statistics_it_is_given():
-    """Ring attention differentiates each block of keys with the output and statistics of all of them."""
-    q, k, v = operands()
-    out, largest, total, *_ = attend(q, k, v)
+@pytest.mark.parametrize("seed", range(12))
+def test_random_packings(seed):
+    rng = random.Random(seed)
+    count = rng.randint(1, 5)
+    query_ends, key_ends = (list(itertools.accumulate(rng.choices([0, 1, 2, 17, 70, 131], k=count))) for _ in range(2))
+    inputs = packed_operands(query_ends[-1] + rng.randint(0, 2), key_ends[-1] + rng.randint(0, 2), torch.float32)
+    before, after = rng.choice([0, 5, 80, 2**31]), rng.choice([-3, 0, 40])
+    lengths = {"actual_seq_qlen": query_ends, "actual_seq_kvlen": key_ends}
+    out = attend(*inputs, "TND", **lengths, atten_mask=CAUSAL, sparse_mode=4, pre_tockens=before, next_tockens=after)[0]
+
+    def band(n, queries, keys):
+        shifted = diagonals(queries, keys) - (keys - queries)
+        return {"sees": (shifted >= -before) & (shifted <= after)}
+
+    assert_same_function(out, packed_reference(*inputs, query_ends, key_ends, band), inputs)
+
+
+def test_random_lengths_raise_or_stay_inside():
+    """NaN surrounds the operands, so a read outside them shows in the results."""
+    rng = random.Random(0)
+    inputs = [arrange(x.detach(), "offset").requires_grad_() for x in packed_operands(9, 12, torch.float32)]
+    mask, extremes = CAUSAL.npu(), [-(2**63), -1, 0, 10, 13, 2**31, 2**63 - 1]
+
+    def draw(count, total):
+        ends = sorted(rng.choices(range(total + 1), k=count))
+        return [rng.choice(extremes) if rng.random() < 0.1 else end for end in ends]
+
+    def is_valid(query_ends, key_ends):
+        pairs = list(zip(query_ends, key_ends, strict=True))
+        while pairs and pairs[-1] == (0, 0):
+            pairs.pop()
+        return all(a <= b and c <= d for (a, c), (b, d) in itertools.pairwise([(0, 0), *pairs, (9, 12)]))
+
+    for _ in range(300):
+        count = rng.randint(1, 4)
+        ends = {"actual_seq_qlen": draw(count, 9), "actual_seq_kvlen": draw(count, 12)}
+        options = ends | {"atten_mask": mask, "sparse_mode": rng.choice([2, 3, 4, 6, 7, 8])}
+        options |= {name: rng.choice(extremes) for name in ("pre_tockens", "next_tockens")}
+        options["prefix"] = rng.choices(extremes[2:], k=count)
+        if is_valid(*ends.values()):
+            out = attend(*inputs, "TND", **options)[0]
+            assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), inputs)))
+        else:
+            with rejected_by("npu_fusion_attention: expected actual_seq_.*len"):
+                attend(*inputs, "TND", **options)
+
+
+@each_path
+def test_a_ring_of_two_steps(dtype):
+    """Each step sees half the keys. The last queries of a window see none of the first half."""
+    q, k, v = inputs = operands(12, 12, dtype)
+    steps = [(k[:, :, :6], v[:, :, :6], 6), (k[:, :, 6:], v[:, :, 6:], 0)]
+
+    def window(later_keys):
+        return {"atten_mask": CAUSAL.npu(), "sparse_mode": 4, "pre_tockens": 3 - later_keys, "next_tockens": later_keys}
+
+    outs, maxima, sums = (
+        torch.stack(each).detach()
+        for each in zip(*(attend(q, *block, **window(later))[:3] for *block, later in steps), strict=True)
+    )
+    largest = maxima.amax(0)
+    weights = sums * (maxima - largest).exp()
+    total = weights.sum(0)
+    out = (outs * (weights / total)[..., :1]).sum(0)
+    exact = reference(*inputs, (diagonals(12, 12) >= -3) & (diagonals(12, 12) <= 0))[0]
+    torch.testing.assert_close(out.cpu(), exact.to(dtype))
+
     dy = torch.randn_like(out)
     saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out, "scale_value": SCALE}
-    blocks = zip(k.split(4, 2), v.split(4, 2), strict=True)
     dq, dk, dv, dpse, dsink = zip(
-        *(npu_fusion_attention_grad(q, *block, dy, HEADS, "BNSD", **saved) for block in blocks), strict=True
+        *(npu_fusion_attention_grad(q, *block, dy, HEADS, "BNSD", **saved, **window(later)) for *block, later in steps),
+        strict=True,
     )
-    expected = torch.autograd.grad(reference(q, k, v)[0], (q, k, v), dy.cpu())
+    expected = torch.autograd.grad(exact, inputs, wide(dy))
     torch.testing.assert_close((sum(dq), torch.cat(dk, 2), torch.cat(dv, 2)), expected)
     assert (dpse[0], dsink[0].shape) == (None, (0,))
 
 
-def dropout_factors(queries=5, keys=7, device="npu", **options):
-    """Even weights and an identity for values make the output the mask itself."""
-    q, k = (torch.zeros(2, HEADS, tokens, 1, dtype=torch.float64, device=device) for tokens in (queries, keys))
-    v = torch.eye(keys, dtype=torch.float64, device=device).expand(2, HEADS, -1, -1)
-    return attend(q, k, v, **options)[0].cpu() * keys
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+def test_sixteen_thousand_causal_tokens_need_no_quadratic_buffer(layout):
+    tokens, tail = 16384, 64
+    q, k, v = (leaf(normal((1, tokens, 1, 8), torch.bfloat16)) for _ in range(3))
+    options = {"atten_mask": CAUSAL.npu(), "sparse_mode": 3, "scale": SCALE}
+    if layout == "TND":
+        options |= {"actual_seq_qlen": [tokens], "actual_seq_kvlen": [tokens]}
+    torch.npu.empty_cache()
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_reserved()
+    out = npu_fusion_attention(*(x[0] if layout == "TND" else x for x in (q, k, v)), 1, layout, **options)[0]
+    out.sum().backward()
+    # Reserved memory includes workspace. One bit for each score would be 32 MiB.
+    assert torch.npu.max_memory_reserved() - before <= 16 * 2**20
 
-
-@pytest.mark.parametrize("device", ["npu", "cpu"])
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_backward_repeats_the_dropout(device, create_graph):
-    inputs = [x.detach().to(device).requires_grad_() for x in operands()]
-    torch.manual_seed(0)
-    dropout_factors(device=device, keep_prob=0.6)
-    factors = dropout_factors(device=device, keep_prob=0.6)
-    torch.manual_seed(0)
-    first, second = (attend(*inputs, keep_prob=0.6)[0] for _ in range(2))
-    assert not torch.equal(first, second)
-    exact = reference(*inputs, factors=factors)[0]
-    torch.testing.assert_close(second.cpu(), exact)
-    gradients = torch.autograd.grad(second.sum(), inputs, create_graph=create_graph)
-    torch.testing.assert_close(gradients, torch.autograd.grad(exact.sum(), inputs))
-
-
-def test_dropout_keeps_its_share_whatever_the_threads():
-    with threads(3):
-        factors = dropout_factors(127, 101, keep_prob=0.8, seed=5)
-    with threads(1):
-        assert_identical(factors, dropout_factors(127, 101, keep_prob=0.8, seed=5))
-    kept = factors > 0
-    torch.testing.assert_close(factors, kept.double() / 0.8)
-    assert abs(kept.double().mean() - 0.8) < 4 * math.sqrt(0.8 * 0.2 / kept.numel())
-    assert not torch.equal(factors, dropout_factors(127, 101, keep_prob=0.8, seed=5, offset=4))
-
-
-def test_dropout_draws_from_the_devices_generator():
-    inputs = [x.detach().to("npu:1") for x in operands()]
-    torch.manual_seed(7)
-    others = [torch.get_rng_state(), torch.npu.get_rng_state(0)]
-    with torch.inference_mode():
-        first, second = (attend(*inputs, keep_prob=0.5) for _ in range(2))
-    assert (first[4:6], second[4:6]) == ((7, 0), (7, 12))
-    assert_identical(attend(*inputs, keep_prob=0.5, seed=7, offset=12)[0], second[0])
-    torch.testing.assert_close([torch.get_rng_state(), torch.npu.get_rng_state(0)], others)
-
-
-def test_packed_dropout_survives_checkpointing():
-    inputs = packed_operands(6, 6)
-
-    def forward(*inputs):
-        return attend(*inputs, "TND", actual_seq_qlen=[3, 6], actual_seq_kvlen=[3, 6], keep_prob=0.5)[0]
-
-    torch.manual_seed(1)
-    expected = torch.autograd.grad(forward(*inputs).sum(), inputs, create_graph=True)
-    torch.manual_seed(1)
-    actual = torch.autograd.grad(checkpoint(forward, *inputs, use_reentrant=False).sum(), inputs)
-    torch.testing.assert_close(actual, expected)
+    # Only the last queries see the last keys, so they suffice for a reference.
+    exact = [wide(x[0, :, 0]).requires_grad_() for x in (q, k, v)]
+    scores = SCALE * exact[0][-tail:] @ exact[1].T
+    rows = scores.masked_fill(diagonals(tail, tokens) > tokens - tail, -math.inf).softmax(1) @ exact[2]
+    rows.sum().backward()
+    for ours, theirs in [(out, rows), *((x.grad, y.grad) for x, y in zip((q, k, v), exact, strict=True))]:
+        ours, theirs = wide(ours).view(tokens, 8)[-tail:], theirs[-tail:].detach()
+        torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=2**-7 * theirs.abs().max().item())
 
 
 def test_second_derivatives():
@@ -327,6 +353,11 @@ def call_with(changes, packed):
         ({"atten_mask": ~CAUSAL, "sparse_mode": 2}, False, "True above its diagonal"),
         ({"atten_mask": PREFIX, "sparse_mode": 6, "prefix": [1]}, False, "prefix"),
         ({"pse": torch.zeros(2, 3, 5, 7)}, False, "pse to have"),
+        ({"pse": torch.zeros(1, HEADS, 5, 7)}, True, "pse for the layout TND"),
+        ({"dropout_mask": torch.zeros(34, dtype=torch.uint8)}, False, "a bit for each of 280 scores"),
+        ({"dropout_mask": torch.zeros(280, dtype=torch.bool)}, False, "dropout_mask to be uint8"),
+        ({"query": lambda q: q[:, :, :1].expand(-1, -1, 2**40, -1)}, False, "at most 2.36"),
+        (dict.fromkeys(["query", "key", "value"], lambda x: x[:1, :, :0].expand(2**30, -1, -1, -1)), False, "2.24"),
         ({"sink": torch.zeros(3)}, False, "sink to have"),
         ({"actual_seq_qlen": [5], "actual_seq_kvlen": [7]}, False, "input_layout TND"),
         ({"actual_seq_qlen": None}, True, "cannot be empty"),
@@ -340,10 +371,9 @@ def test_rejects_bad_arguments(changes, packed, message):
         call_with(changes, packed)
 
 
-@pytest.mark.parametrize(("name", "packed"), [("padding_mask", False), ("dropout_mask", False), ("pse", True)])
-def test_names_what_is_missing(name, packed):
-    with pytest.raises(NotImplementedError, match=name):
-        call_with({name: torch.zeros(5, 7)}, packed)
+def test_names_what_is_missing():
+    with pytest.raises(NotImplementedError, match="padding_mask"):
+        call_with({"padding_mask": torch.zeros(5, 7)}, packed=False)
 
 
 @pytest.mark.parametrize("wrong", [None, torch.zeros(3)], ids=["absent", "misshapen"])

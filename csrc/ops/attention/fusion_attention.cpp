@@ -1,366 +1,236 @@
-// Attention for training. For each head, with scores s = scale * (q k^T + pse) and -inf where a key is hidden:
-//   max = rowmax(s),  sum = rowsum(exp(s - max)),  out = dropout(exp(s - max) / sum) v
-// A head's sink is one more score in every row, whose value is 0. A row that sees nothing gives out = 0, with the
-// lowest float as max and the largest as sum. The definitions here hold all the scores of a segment at once.
-#include <ATen/Context.h>
-#include <ATen/Parallel.h>
-#include <ATen/core/PhiloxRNGEngine.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/from_blob.h>
+// The chip hides a key by giving it the lowest float as its score, so that is the max of a row that sees nothing.
+// Where it looks for such rows, their output is 0 and their sum the largest float. Elsewhere they weigh all keys alike.
+#include "ops/attention/fusion_attention.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/where.h>
 
 #include <cfloat>
 
-#include "ops/attention/fusion_attention_problem.h"
-#include "ops/operator.h"
+#include "ops/attention/fusion_attention_pse.h"
 
-namespace torch_npu::ops::attention {
+namespace torch_npu::ops::fusion_attention {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr int64_t kFindEmptyRows = 2;  // an inner_precise
 
-Tensor given(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
-at::IntArrayRef given(at::OptionalIntArrayRef list) { return list.value_or(at::IntArrayRef()); }
+double largest(const Tensor& statistics) { return statistics.scalar_type() == at::kDouble ? DBL_MAX : FLT_MAX; }
 
-// A segment's keys or values in the compute dtype, with a copy for each query head of a group.
-Tensor per_query_head(const Problem& problem, const Tensor& tensor, const Segment& segment) {
-  const Tensor rows = widen(problem.key_rows(tensor, segment));
-  return rows.unsqueeze(2).expand({-1, -1, problem.head_num / rows.size(1), -1, -1}).flatten(1, 2);
+// All but the bias.
+attention::Problem core_problem(const Problem& problem) {
+  Tensor query = problem.query_heads(problem.query);
+  Tensor key = problem.key_heads(problem.key);
+  if (problem.query_rope.defined()) {
+    query = at::cat({query, problem.query_heads(problem.query_rope)}, 3);
+    key = at::cat({key, problem.key_heads(problem.key_rope)}, 3);
+  }
+  attention::Problem core{.op = problem.op(),
+                          .query = problem.per_sequence(query),
+                          .key = {problem.per_sequence(key)},
+                          .value = {problem.per_sequence(problem.key_heads(problem.value))},
+                          .sequences = problem.sequences(),
+                          .scale = problem.scale};
+  core.hidden = problem.hidden(core.sequences);
+  core.sinks = problem.sink.defined() ? problem.sink.to(compute_dtype(query)) : Tensor();
+  core.dropout = seeded_dropout(problem.keep_prob, problem.seed, problem.offset);
+  core.dropout.bits = problem.dropout_mask.defined() ? problem.dropout_mask.flatten().contiguous() : Tensor();
+  return core;
 }
 
-// True where a key is hidden from a query. It broadcasts to [B, N, queries, keys].
-Tensor hidden(const Problem& problem, const Segment& segment) {
-  const at::TensorOptions indices = problem.query.options().dtype(at::kLong);
-  const Tensor key = at::arange(segment.keys, indices);
-  const Tensor query = at::arange(segment.queries, indices).unsqueeze(1);
-  Tensor outside = (key < query + segment.lowest_diagonal) | (key > query + segment.highest_diagonal);
-  if (!segment.prefix.empty()) {
-    std::vector<int64_t> lengths = segment.prefix.vec();
-    const Tensor prefix = at::from_blob(lengths.data(), {std::ssize(lengths), 1, 1, 1}, at::kLong);
-    outside = outside & (key >= prefix.to(key.device()));
-  }
-  const Tensor mask = problem.atten_mask.slice(-2, 0, segment.queries).slice(-1, 0, segment.keys).to(at::kBool);
-  if (!problem.has_compressed_mask()) {
-    return outside | mask;
-  }
-  const int64_t rows = std::min(mask.size(0), problem.atten_mask.size(1));  // a prefix mask has a second part below
-  TORCH_CHECK(mask.slice(0, 0, rows).equal(key.slice(0, 0, mask.size(1)) > query.slice(0, 0, rows)), problem.op(),
-              ": expected the compressed atten_mask of sparse_mode ", problem.sparse_mode,
-              " to be True above its diagonal and False elsewhere, but got other values");
-  return outside;
+// The chip looks for empty rows when it is asked to, and when a band leaves one. With TND it allows no others.
+bool averages_empty_rows(const Problem& problem, const attention::Problem& core) {
+  const auto leaves_one = [](const Sequence& sequence) {
+    return sequence.keys == 0 || sequence.lowest_diagonal > sequence.highest_diagonal ||
+           (sequence.highest_diagonal < 0 && sequence.prefix == 0) ||
+           sequence.queries + sequence.lowest_diagonal > sequence.keys;
+  };
+  return core.hidden.defined() && !core.sinks.defined() && problem.inner_precise != kFindEmptyRows &&
+         !problem.packed() && std::ranges::none_of(core.sequences, leaves_one);
 }
 
-Tensor scores(const Problem& problem, const Segment& segment, const Tensor& query, const Tensor& key) {
-  check_output_size(problem.op(), {query.size(0), query.size(1), segment.queries, segment.keys});
-  Tensor result = query.matmul(key.mT());
-  if (problem.pse.defined()) {
-    result.add_(problem.pse);
+// Zeroes the tokens of [1, heads, T, D] that come after TND's last sequence, which the core does not write.
+void clear_unused(const Tensor& heads, const std::vector<Sequence>& sequences, bool of_keys) {
+  const Sequence last = sequences.empty() ? Sequence{} : sequences.back();
+  const int64_t used = of_keys ? last.first_key + last.keys : last.first_query + last.queries;
+  if (used < heads.size(2)) {
+    heads.slice(2, used).zero_();
   }
-  result.mul_(problem.scale);
-  return problem.atten_mask.defined() ? result.masked_fill_(hidden(problem, segment), -kInfinity) : result;
 }
 
-Tensor sink_scores(const Problem& problem) { return problem.sink.to(compute_dtype(problem.query)).reshape({-1, 1, 1}); }
-
-struct Softmax {
-  Tensor max;  // [B, N, queries, 1]
-  Tensor sum;
-  Tensor weights;
-};
-
-Softmax softmax(const Problem& problem, const Tensor& scores) {
-  const double largest = scores.scalar_type() == at::kDouble ? DBL_MAX : FLT_MAX;
-  // The weights do not depend on the value subtracted, so it needs no gradient.
-  Tensor max = scores.size(3) > 0 ? scores.detach().amax(3, /*keepdim=*/true).clamp_min(-largest)
-                                  : scores.new_full({scores.size(0), scores.size(1), scores.size(2), 1}, -largest);
-  if (problem.sink.defined()) {
-    max = max.maximum(sink_scores(problem).detach());
-  }
-  const Tensor exponentials = (scores - max).exp_();
-  Tensor sum = exponentials.sum(3, /*keepdim=*/true);
-  if (problem.sink.defined()) {
-    sum = sum + (sink_scores(problem) - max).exp();
-  }
-  sum = sum.masked_fill(sum == 0, largest);
-  return {max, sum, exponentials / sum};
+// One value for each query: [B, N, S, 1], or [1, N, T, 1].
+Tensor new_rows(const Problem& problem) {
+  const c10::SymInt batch = problem.packed() ? 1 : problem.batch();
+  return new_output(problem.query, {batch, problem.head_num, problem.tokens(problem.query), 1},
+                    compute_dtype(problem.query));
 }
 
-// 1 / keep_prob for the scores that dropout keeps and 0 for the others. Score i of the call takes word i of the Philox
-// stream that the seed and offset name, so any part of the mask can be made again by itself.
-Tensor dropout_factors(const Problem& problem, const Segment& segment, const Tensor& like) {
-  constexpr int64_t kWordsPerStep = 4;
-  constexpr int64_t kGrain = 32768;
-  const Tensor kept = at::empty(like.sizes(), at::kBool);
-  bool* const flags = kept.mutable_data_ptr<bool>();
-  const double threshold = problem.keep_prob * 0x1p32;
-  at::parallel_for(0, kept.numel(), kGrain, [&](int64_t begin, int64_t end) {
-    const int64_t first = segment.first_score + begin;
-    at::Philox4_32 next_word(problem.seed, /*subsequence=*/problem.offset, first / kWordsPerStep);
-    for (int64_t skipped = 0; skipped < first % kWordsPerStep; ++skipped) {
-      next_word();
-    }
-    std::generate(flags + begin, flags + end, [&] { return next_word() < threshold; });
-  });
-  return kept.to(like.options()).div_(problem.keep_prob);
+// Visits matching parts of softmax_max or softmax_sum and of such rows.
+void for_each_part(const Problem& problem, const std::vector<Sequence>& sequences, const Tensor& statistics,
+                   const Tensor& rows, void (*visit)(const Tensor&, const Tensor&)) {
+  if (!problem.packed() || problem.softmax_layout == "TND") {
+    visit(problem.packed() ? problem.query_heads(statistics) : statistics, rows);
+    return;
+  }
+  // Whatever the shape says, each sequence's part is ordered by head and then by token.
+  for (const Sequence& sequence : sequences) {
+    visit(statistics.narrow(0, sequence.first_query, sequence.queries)
+              .reshape({1, problem.head_num, sequence.queries, statistics.size(2)}),
+          rows.narrow(2, sequence.first_query, sequence.queries));
+  }
 }
 
-namespace backward {
+void store_rows(const Problem& problem, const std::vector<Sequence>& sequences, const Tensor& rows,
+                const Tensor& statistics) {
+  for_each_part(problem, sequences, statistics, rows, [](const Tensor& to, const Tensor& from) { to.copy_(from); });
+  if (problem.packed()) {
+    clear_unused(problem.query_heads(statistics), sequences, /*of_keys=*/false);
+  }
+}
 
-constexpr const char* kOp = "npu_fusion_attention_grad";
+Tensor load_rows(const Problem& problem, const std::vector<Sequence>& sequences, const Tensor& statistics) {
+  Tensor rows = new_rows(problem);
+  for_each_part(problem, sequences, statistics, rows,
+                [](const Tensor& from, const Tensor& to) { to.copy_(from.narrow(3, 0, 1)); });
+  return rows;
+}
 
-using Results = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
-
-// What the forward pass gave. Ring attention passes the values of the whole ring, so these are not recomputed.
-struct Saved {
-  Tensor softmax_max;
-  Tensor softmax_sum;
-  Tensor attention_in;
-};
-
-Results outputs(const Problem& problem, const Tensor& dy, const Saved& saved) {
-  const auto check = [](const char* name, const Tensor& tensor, c10::SymIntArrayRef shape) {
-    TORCH_CHECK(tensor.defined(), kOp, ": expected ", name, " from the forward pass, but got None");
-    check_floating(kOp, name, tensor);
-    check_shape(kOp, name, tensor, shape);
+Gradients new_gradients(const Problem& problem, const Results& saved, const Tensor& dy) {
+  const auto check = [&](const char* name, const Tensor& tensor, c10::SymIntArrayRef shape) {
+    TORCH_CHECK(tensor.defined(), problem.op(), ": expected ", name, " from the forward pass, but got None");
+    check_floating(problem.op(), name, tensor);
+    check_shape(problem.op(), name, tensor, shape);
   };
   check("dy", dy, problem.output_shape());
-  check("attention_in", saved.attention_in, problem.output_shape());
+  check("attention_in", saved.out, problem.output_shape());
   check("softmax_max", saved.softmax_max, problem.statistics_shape());
   check("softmax_sum", saved.softmax_sum, problem.statistics_shape());
   const auto like = [](const Tensor& tensor) {
     return tensor.defined() ? new_output(tensor, tensor.sym_sizes()) : Tensor();
   };
-  return {like(problem.query), like(problem.key), like(problem.value), like(problem.pse),
-          problem.sink.defined() ? like(problem.sink) : new_output(dy, {0}, at::kFloat)};
+  return {.query = like(problem.query),
+          .key = like(problem.key),
+          .value = like(problem.value),
+          .pse = {},
+          .query_rope = like(problem.query_rope),
+          .key_rope = like(problem.key_rope),
+          .sink = like(problem.sink)};
 }
 
-// With weights p, dropout factors f and delta = rowsum(dy * out):  ds = scale * p * (f * (dy v^T) - delta)
-Results plain(const Problem& problem, const Tensor& dy, const Saved& saved) {
-  const auto [dq, dk, dv, dpse, dsink] = outputs(problem, dy, saved);
-  for (const Tensor& gradient : {dq, dk, dv, dpse}) {
-    if (gradient.defined()) {
-      gradient.zero_();
-    }
+// The mean of the values depends on nothing else, so only their gradient gains from the rows that took it.
+void add_averaged_rows(const attention::Outputs& saved, const Tensor& grad, const Tensor& dvalue) {
+  const Tensor averaged = (saved.max == -largest(saved.max)) & (saved.sum < largest(saved.sum));
+  if (averaged.any().item<bool>()) {
+    const Tensor shares = at::where(averaged, grad / saved.sum, 0).sum(2, /*keepdim=*/true);
+    dvalue.add_(shares.unflatten(1, {dvalue.size(1), -1}).sum(2));
   }
-  const at::ScalarType dtype = compute_dtype(problem.query);
-  const Tensor sink_total = dsink.new_zeros(dsink.sizes(), dtype);
-  const auto sum_groups = [&](const Tensor& heads) {
-    const int64_t groups = problem.key_heads().expect_int();
-    return heads.unflatten(1, {groups, problem.head_num / groups}).sum(2);
+}
+
+}  // namespace
+
+attention::Dropout seeded_dropout(double keep, int64_t seed, int64_t offset) {
+  // SplitMix64's output function, so that neighbouring seeds and offsets give unrelated masks.
+  const auto mix = [](uint64_t bits) {
+    bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+    bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+    return bits ^ (bits >> 31U);
   };
-  for (const Segment& segment : problem.segments()) {
-    const Tensor q = widen(problem.query_rows(problem.query, segment));
-    const Tensor k = per_query_head(problem, problem.key, segment);
-    const Tensor v = per_query_head(problem, problem.value, segment);
-    const Tensor grad = problem.query_rows(dy, segment).to(dtype);
-    const Tensor max = problem.statistics_rows(saved.softmax_max, segment).narrow(3, 0, 1).to(dtype);
-    const Tensor sum = problem.statistics_rows(saved.softmax_sum, segment).narrow(3, 0, 1).to(dtype);
-    const Tensor delta = (grad * problem.query_rows(saved.attention_in, segment).to(dtype)).sum(3, /*keepdim=*/true);
+  return {.keep = keep, .seed = mix(mix(seed) + offset)};
+}
 
-    const Tensor weights = scores(problem, segment, q, k).sub_(max).exp_().div_(sum);
-    Tensor kept = weights;
-    Tensor ds = grad.matmul(v.mT());
-    if (problem.keep_prob < 1) {
-      const Tensor factors = dropout_factors(problem, segment, weights);
-      kept = weights * factors;
-      ds.mul_(factors);
-    }
-    ds.sub_(delta).mul_(weights).mul_(problem.scale);
-
-    problem.query_rows(dq, segment).copy_(ds.matmul(k));
-    problem.key_rows(dk, segment).copy_(sum_groups(ds.mT().matmul(q)));
-    problem.key_rows(dv, segment).copy_(sum_groups(kept.mT().matmul(grad)));
-    if (dpse.defined()) {
-      dpse.copy_(ds.sum_to_size(dpse.sizes()));
-    }
-    if (problem.sink.defined()) {
-      sink_total.sub_(((sink_scores(problem) - max).exp() / sum * delta).sum({0, 2, 3}));
-    }
+Results forward(const Problem& problem, Stage stage) {
+  const at::ScalarType dtype = compute_dtype(problem.query);
+  Results results{new_output(problem.query, problem.output_shape()),
+                  new_output(problem.query, problem.statistics_shape(), dtype),
+                  new_output(problem.query, problem.statistics_shape(), dtype)};
+  if (stage == Stage::kShapes) {
+    return results;
   }
-  return {dq, dk, dv, dpse, dsink.copy_(sink_total)};
-}
-
-template <Results (*kRun)(const Problem&, const Tensor&, const Saved&)>
-Results call(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& dy, int64_t head_num,
-             std::string_view input_layout, const OptionalTensor& pse, const OptionalTensor& padding_mask,
-             const OptionalTensor& atten_mask, const OptionalTensor& softmax_max, const OptionalTensor& softmax_sum,
-             const OptionalTensor& softmax_in, const OptionalTensor& attention_in, double scale_value, double keep_prob,
-             int64_t pre_tockens, int64_t next_tockens, int64_t /*inner_precise*/, int64_t seed, int64_t offset,
-             int64_t /*numels*/, at::OptionalIntArrayRef prefix, at::OptionalIntArrayRef actual_seq_qlen,
-             at::OptionalIntArrayRef actual_seq_kvlen, int64_t sparse_mode, bool /*gen_mask_parallel*/, bool /*sync*/,
-             std::string_view softmax_layout, const OptionalTensor& sink) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!given(softmax_in).defined() || given(softmax_in).sym_numel() == 0, kOp,
-                              ": a softmax_in that is not empty is not implemented, as on the chip");
-  const Problem problem(kOp, {query,
-                              key,
-                              value,
-                              head_num,
-                              input_layout,
-                              given(pse),
-                              given(padding_mask),
-                              given(atten_mask),
-                              scale_value,
-                              keep_prob,
-                              pre_tockens,
-                              next_tockens,
-                              given(prefix),
-                              given(actual_seq_qlen),
-                              given(actual_seq_kvlen),
-                              sparse_mode,
-                              softmax_layout,
-                              given(sink),
-                              seed,
-                              offset});
-  return kRun(problem, dy, {given(softmax_max), given(softmax_sum), given(attention_in)});
-}
-
-const bool registered =
-    Operator(
-        "npu::npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
-        "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-        "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
-        "float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
-        "int inner_precise=0, int seed=0, int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None, "
-        "int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, "
-        "str softmax_layout=\"\", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-        .shapes<call<outputs>>()
-        .plain<call<plain>>()
-        .done();
-
-}  // namespace backward
-
-namespace forward {
-
-constexpr const char* kOp = "npu_fusion_attention";
-
-// Positions in the schema.
-constexpr size_t kQuery = 0, kKey = 1, kValue = 2, kPse = 5, kScale = 8, kKeepProb = 9, kSink = 20, kSeed = 22,
-                 kOffset = 23;
-constexpr size_t kOut = 0, kMax = 1, kSum = 2, kUsedSeed = 4, kUsedOffset = 5;
-
-using Results = std::tuple<Tensor, Tensor, Tensor, Tensor, int64_t, int64_t, int64_t>;
-
-Results outputs(const Problem& problem) {
-  const Tensor& query = problem.query;
-  const auto statistics = [&] { return new_output(query, problem.statistics_shape(), compute_dtype(query)); };
-  return {new_output(query, problem.output_shape()),
-          statistics(),
-          statistics(),
-          new_output(query, {0}),
-          problem.seed,
-          problem.offset,
-          problem.score_count()};
-}
-
-Results plain(const Problem& problem) {
-  Results results = outputs(problem);
-  // Packed tokens may belong to no sequence.
-  const Tensor& out = std::get<kOut>(results).zero_();
-  const Tensor& softmax_max = std::get<kMax>(results).zero_();
-  const Tensor& softmax_sum = std::get<kSum>(results).zero_();
-  for (const Segment& segment : problem.segments()) {
-    const Tensor q = widen(problem.query_rows(problem.query, segment));
-    const Tensor k = per_query_head(problem, problem.key, segment);
-    const auto [max, sum, weights] = softmax(problem, scores(problem, segment, q, k));
-    const Tensor kept = problem.keep_prob < 1 ? weights * dropout_factors(problem, segment, weights) : weights;
-    problem.query_rows(out, segment).copy_(kept.matmul(per_query_head(problem, problem.value, segment)));
-    problem.statistics_rows(softmax_max, segment).copy_(max);
-    problem.statistics_rows(softmax_sum, segment).copy_(sum.detach());
+  attention::Problem core = core_problem(problem);
+  if (problem.pse.defined()) {
+    Pse(problem, core.sequences).add_to(core);
   }
+  const Tensor out = problem.query_heads(results.out);
+  const Tensor max = new_rows(problem).zero_();
+  const Tensor sum = new_rows(problem).zero_();
+  clear_unused(out, core.sequences, /*of_keys=*/false);
+  (stage == Stage::kTuned ? attention::forward_tuned : attention::forward_plain)(
+      core, {problem.per_sequence(out), problem.per_sequence(max), problem.per_sequence(sum)});
+
+  const Tensor empty = sum == 0;
+  const bool averages = averages_empty_rows(problem, core) && empty.any().item<bool>();
+  if (averages) {
+    const Tensor mean = widen(core.value.data).mean(2, /*keepdim=*/true);
+    out.copy_(at::where(empty, mean.repeat_interleave(problem.head_num / mean.size(1), 1), out));
+  }
+  const double empty_sum = averages ? static_cast<double>(core.key.data.size(2)) : largest(sum);
+  store_rows(problem, core.sequences, max.detach().masked_fill(empty, -largest(max)), results.softmax_max);
+  store_rows(problem, core.sequences, sum.detach().masked_fill(empty, empty_sum), results.softmax_sum);
   return results;
 }
 
-template <Results (*kRun)(const Problem&)>
-Results call(const Tensor& query, const Tensor& key, const Tensor& value, int64_t head_num,
-             std::string_view input_layout, const OptionalTensor& pse, const OptionalTensor& padding_mask,
-             const OptionalTensor& atten_mask, double scale, double keep_prob, int64_t pre_tockens,
-             int64_t next_tockens, int64_t /*inner_precise*/, at::OptionalIntArrayRef prefix,
-             at::OptionalIntArrayRef actual_seq_qlen, at::OptionalIntArrayRef actual_seq_kvlen, int64_t sparse_mode,
-             bool /*gen_mask_parallel*/, bool /*sync*/, std::string_view softmax_layout, const OptionalTensor& sink,
-             const OptionalTensor& dropout_mask, int64_t seed, int64_t offset) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!given(dropout_mask).defined(), kOp,
-                              ": dropout_mask is not implemented; pass seed and offset alone to repeat a mask");
-  return kRun(Problem(kOp, {query,
-                            key,
-                            value,
-                            head_num,
-                            input_layout,
-                            given(pse),
-                            given(padding_mask),
-                            given(atten_mask),
-                            scale,
-                            keep_prob,
-                            pre_tockens,
-                            next_tockens,
-                            given(prefix),
-                            given(actual_seq_qlen),
-                            given(actual_seq_kvlen),
-                            sparse_mode,
-                            softmax_layout,
-                            given(sink),
-                            seed,
-                            offset}));
+Gradients backward(const Problem& problem, const Results& saved, const Tensor& dy, bool of_pse, Stage stage) {
+  Gradients gradients = new_gradients(problem, saved, dy);
+  of_pse = of_pse && problem.pse.defined();
+  if (of_pse) {
+    check_output_size(problem.op(), problem.pse.sym_sizes());
+  }
+  if (stage == Stage::kShapes) {
+    gradients.pse = of_pse ? new_output(problem.pse, problem.pse.sym_sizes()) : Tensor();
+    return gradients;
+  }
+  attention::Problem core = core_problem(problem);
+  std::optional<Pse> pse;
+  if (problem.pse.defined()) {
+    pse.emplace(problem, core.sequences).add_to(core);
+  }
+  const auto new_sums = [&](at::IntArrayRef sizes) {
+    check_output_size(problem.op(), c10::fromIntArrayRefSlow(sizes));
+    return dy.new_zeros(sizes, compute_dtype(problem.query));
+  };
+  // With ropes the core writes wider heads, which are split afterwards.
+  const auto destination = [&](const Tensor& heads, const Tensor& operand) {
+    return problem.query_rope.defined()
+               ? heads.new_empty({heads.size(0), heads.size(1), heads.size(2), operand.size(3)})
+               : heads;
+  };
+  const Tensor dquery = destination(problem.query_heads(gradients.query), core.query);
+  const Tensor dkey = destination(problem.key_heads(gradients.key), core.key.data);
+  const Tensor dvalue = problem.key_heads(gradients.value);
+  clear_unused(dquery, core.sequences, /*of_keys=*/false);
+  clear_unused(dkey, core.sequences, /*of_keys=*/true);
+  clear_unused(dvalue, core.sequences, /*of_keys=*/true);
+  const attention::Gradients written{
+      problem.per_sequence(dquery), problem.per_sequence(dkey), problem.per_sequence(dvalue),
+      of_pse ? new_sums({core.query.size(0), problem.head_num, core.bias.size(2), core.bias.size(3)}) : Tensor(),
+      problem.sink.defined() ? new_sums(problem.sink.sizes()) : Tensor()};
+
+  const auto like_query = [&](const Tensor& tensor) {
+    return problem.per_sequence(problem.query_heads(tensor.to(problem.query.scalar_type())));
+  };
+  const Tensor grad = like_query(dy);
+  const attention::Outputs outputs{like_query(saved.out),
+                                   problem.per_sequence(load_rows(problem, core.sequences, saved.softmax_max)),
+                                   problem.per_sequence(load_rows(problem, core.sequences, saved.softmax_sum))};
+  (stage == Stage::kTuned ? attention::backward_tuned : attention::backward_plain)(core, outputs, grad, written);
+
+  if (averages_empty_rows(problem, core)) {
+    add_averaged_rows(outputs, grad, dvalue);
+  }
+  if (problem.query_rope.defined()) {
+    const auto split = [](const Tensor& joined, const Tensor& first, const Tensor& second) {
+      first.copy_(joined.slice(3, 0, first.size(3)));
+      second.copy_(joined.slice(3, first.size(3)));
+    };
+    split(dquery, problem.query_heads(gradients.query), problem.query_heads(gradients.query_rope));
+    split(dkey, problem.key_heads(gradients.key), problem.key_heads(gradients.key_rope));
+  }
+  if (pse && of_pse) {
+    gradients.pse = pse->gradient(written.bias);
+  }
+  if (problem.sink.defined()) {
+    gradients.sink.copy_(written.sinks);
+  }
+  return gradients;
 }
 
-// Replaces a seed of 0 by one from the device's generator. It runs before the bridge, which hides the device.
-void seed_dropout(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  constexpr uint64_t kOffsetStep = 12;  // what the chip's call advances by
-  c10::IValue* const arguments = stack->data() + (stack->size() - op.schema().arguments().size());
-  const c10::Device device = arguments[kQuery].toTensor().device();
-  if (arguments[kKeepProb].toDouble() < 1 && arguments[kSeed].toInt() == 0 && !device.is_meta()) {
-    if (device.is_cpu()) {  // its generator has no offset
-      arguments[kSeed] = at::empty({}, at::kLong).random_().item<int64_t>();
-    } else {
-      at::Generator generator = at::globalContext().defaultGenerator(device);
-      const std::scoped_lock lock(generator.mutex());
-      arguments[kSeed] = static_cast<int64_t>(generator.current_seed());
-      arguments[kOffset] = static_cast<int64_t>(generator.get_offset());
-      generator.set_offset(generator.get_offset() + kOffsetStep);
-    }
-  }
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
-                     stack);
-}
-
-// The gradient operator takes the forward pass's arguments by the same names, but for these.
-std::vector<Tensor> gradient(const Backward& saved) {
-  static const auto forward_op = c10::Dispatcher::singleton().findSchemaOrThrow("npu::npu_fusion_attention", "");
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("npu::npu_fusion_attention_grad", "");
-  std::unordered_map<std::string, c10::IValue> named = {{"dy", saved.grads[0]},
-                                                        {"attention_in", saved.results[kOut]},
-                                                        {"softmax_max", saved.results[kMax]},
-                                                        {"softmax_sum", saved.results[kSum]},
-                                                        {"softmax_in", {}},
-                                                        {"scale_value", saved.arguments[kScale]},
-                                                        {"numels", 0}};
-  for (size_t i = 0; i < saved.arguments.size(); ++i) {
-    named.emplace(forward_op.schema().arguments()[i].name(), saved.arguments[i]);
-  }
-  torch::jit::Stack stack;
-  for (const c10::Argument& argument : op.schema().arguments()) {
-    stack.push_back(named.at(argument.name()));
-  }
-  op.callBoxed(stack);
-  return c10::fmap(stack, [](const c10::IValue& result) { return result.isNone() ? Tensor() : result.toTensor(); });
-}
-
-const bool registered =
-    Operator(
-        "npu::npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, "
-        "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
-        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
-        "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, "
-        "bool sync=False, str softmax_layout=\"\", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, "
-        "int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)")
-        .shapes<call<outputs>>()
-        .plain<call<plain>>()
-        .done({.arguments = {kQuery, kKey, kValue, kPse, kSink},
-               .formula = gradient,
-               .saved_results = {kOut, kMax, kSum},
-               .resolved_arguments = {{kSeed, kUsedSeed}, {kOffset, kUsedOffset}}});
-
-TORCH_LIBRARY_IMPL(npu, BackendSelect, m) { m.impl(kOp, torch::CppFunction::makeFromBoxedFunction<&seed_dropout>()); }
-
-}  // namespace forward
-
-}  // namespace
-}  // namespace torch_npu::ops::attention
+}  // namespace torch_npu::ops::fusion_attention

@@ -1,32 +1,38 @@
 #include "ops/attention/fusion_attention_problem.h"
 
 #include <array>
+#include <cstring>
 
-namespace torch_npu::ops::attention {
+namespace torch_npu::ops::fusion_attention {
 namespace {
-
-enum SparseMode : int64_t {
-  kDefault,           // a band from the top left corner
-  kAllMask,           // the mask alone
-  kLeftUpCausal,      // causal from the top left corner
-  kRightDownCausal,   // causal from the bottom right corner
-  kBand,              // a band from the bottom right corner
-  kPrefix,            // kRightDownCausal, and the first keys besides
-  kCompressedPrefix,  // the same, with a compressed mask
-  kCausalThenBand,    // kRightDownCausal, but kBand for the last sequence
-  kBandThenCausal,    // kLeftUpCausal, but kBand for the first sequence
-};
 
 constexpr int64_t kCompressedSize = 2048;
 constexpr int64_t kCompressedPrefixRows = 3072;
-constexpr int64_t kAlibiRows = 1024;
 constexpr int64_t kStatisticsCopies = 8;  // the chip writes a 32-byte block for each row
-
-// Longer than any sequence, and short enough to add to one.
-constexpr int64_t kUnbounded = uint64_t{1} << 60U;
 
 int64_t start(at::IntArrayRef ends, size_t sequence) { return sequence == 0 ? 0 : ends[sequence - 1]; }
 int64_t length(at::IntArrayRef ends, size_t sequence) { return ends[sequence] - start(ends, sequence); }
+
+std::string canonical(std::string setting) {
+  std::erase_if(setting, [](unsigned char letter) { return std::isspace(letter) != 0; });
+  std::ranges::transform(setting, setting.begin(), [](unsigned char letter) { return std::toupper(letter); });
+  return setting;
+}
+
+// Whether a matrix of bytes is nonzero exactly above its diagonal. libc scans at memory speed, which ATen does not.
+bool is_causal(const Tensor& mask) {
+  static constexpr std::array<char, kCompressedSize> kZeros{};
+  const Tensor host = mask.stride(1) == 1 ? mask.cpu() : mask.contiguous().cpu();
+  const int64_t columns = host.size(1);
+  for (int64_t i = 0; i < host.size(0) && columns > 0; ++i) {
+    const char* row = static_cast<const char*>(host.const_data_ptr()) + i * host.stride(0);
+    const int64_t seen = std::min(i + 1, columns);
+    if (std::memcmp(row, kZeros.data(), seen) != 0 || std::memchr(row + seen, 0, columns - seen) != nullptr) {
+      return false;
+    }
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -38,12 +44,10 @@ struct Problem::Layout {
   std::optional<int64_t> heads;
 };
 
-const Problem::Layout& Problem::find_layout(const char* op, std::string_view name) {
+const Problem::Layout& Problem::find_layout(const char* op, const std::string& name) {
   static constexpr std::array<Layout, 5> kLayouts = {
       {{"BSH", 0, 1, {}}, {"SBH", 1, 0, {}}, {"BSND", 0, 1, 2}, {"BNSD", 0, 2, 1}, {"TND", {}, 0, 1}}};
-  const auto* found = std::ranges::find_if(kLayouts, [&](const Layout& layout) {
-    return std::ranges::equal(name, layout.name, {}, [](unsigned char letter) { return std::toupper(letter); });
-  });
+  const auto* found = std::ranges::find(kLayouts, canonical(name), &Layout::name);
   TORCH_CHECK(found != kLayouts.end(), op, ": the input_layout should be BSH/SBH/BNSD/BSND/TND, but got '", name, "'");
   return *found;
 }
@@ -51,8 +55,7 @@ const Problem::Layout& Problem::find_layout(const char* op, std::string_view nam
 Problem::Problem(const char* op, Arguments arguments)
     : Arguments(std::move(arguments)), op_(op), layout_(&find_layout(op, input_layout)) {
   TORCH_CHECK_NOT_IMPLEMENTED(!padding_mask.defined(), op, ": padding_mask is not implemented, as on the chip");
-  TORCH_CHECK(keep_prob > 0 && keep_prob <= 1, op, ": the keep_prob value must be in range of (0, 1], but got ",
-              keep_prob);
+  softmax_layout = canonical(softmax_layout);
   TORCH_CHECK(softmax_layout.empty() || (softmax_layout == "TND" && packed()), op,
               ": expected softmax_layout to be empty, or TND with the input_layout TND, but got '", softmax_layout,
               "' with ", input_layout);
@@ -60,9 +63,19 @@ Problem::Problem(const char* op, Arguments arguments)
                                                    : sparse_mode <= kCompressedPrefix),
               op, ": the sparse_mode value must be in range of ", packed() ? "[0,5) or (5,8]" : "[0,6]", ", but got ",
               sparse_mode);
+  TORCH_CHECK(pse_type >= kAfterScale && pse_type <= kRootSlopes, op, ": expected a pse_type from 0 to 3, but got ",
+              pse_type);
   check_operands();
+  check_ropes();
   check_sequences();
-  check_biases();
+  check_dropout();
+  if (sink.defined()) {
+    check_floating(op, "sink", sink);
+    check_shape(op, "sink", sink, {head_num});
+  }
+  if (pse.defined()) {
+    check_floating(op, "pse", pse);
+  }
   if (atten_mask.defined()) {
     check_mask();
     check_prefix();
@@ -71,11 +84,18 @@ Problem::Problem(const char* op, Arguments arguments)
 
 void Problem::check_operands() {
   check_floating(op_, "query", query);
-  for (const auto& [name, tensor] : {std::pair{"query", &query}, {"key", &key}, {"value", &value}}) {
-    TORCH_CHECK(tensor->dim() == std::ssize(layout_->name), op_, ": expected ", name, " to have the dimensions ",
-                layout_->name, ", but got shape ", tensor->sym_sizes());
-    TORCH_CHECK(tensor->scalar_type() == query.scalar_type(), op_, ": expected ", name, " to be ", query.scalar_type(),
-                ", but got ", tensor->scalar_type());
+  for (const auto& [name, tensor] : {std::pair{"query", &query},
+                                     {"key", &key},
+                                     {"value", &value},
+                                     {"query_rope", &query_rope},
+                                     {"key_rope", &key_rope}}) {
+    if (tensor->defined()) {
+      TORCH_CHECK(tensor->dim() == std::ssize(layout_->name), op_, ": expected ", name, " to have the dimensions ",
+                  layout_->name, ", but got shape ", tensor->sym_sizes());
+      TORCH_CHECK(tensor->scalar_type() == query.scalar_type(), op_, ": expected ", name, " to be ",
+                  query.scalar_type(), ", but got ", tensor->scalar_type());
+      check_output_size(op_, tensor->sym_sizes());  // its gradient is as large, however it is expanded
+    }
   }
   TORCH_CHECK(head_num > 0, op_, ": expected a positive head_num, but got ", head_num);
   const std::optional<int64_t> heads = layout_->heads;
@@ -83,13 +103,30 @@ void Problem::check_operands() {
   TORCH_CHECK(head_size > 0 && query.sym_sizes() == c10::SymIntArrayRef(shape(tokens(query), head_num, head_size)), op_,
               ": expected query to hold head_num = ", head_num, " heads in the layout ", layout_->name,
               ", but got shape ", query.sym_sizes());
-  key_heads_ = heads ? key.sym_size(*heads) : key.sym_size(-1) / head_size;
-  TORCH_CHECK(key_heads_ > 0 && head_num % key_heads_ == 0, op_,
-              ": expected the heads of key to divide head_num = ", head_num, ", but got ", key_heads_, " in shape ",
+  key_head_num_ = heads ? key.sym_size(*heads) : key.sym_size(-1) / head_size;
+  TORCH_CHECK(key_head_num_ > 0 && head_num % key_head_num_ == 0, op_,
+              ": expected the heads of key to divide head_num = ", head_num, ", but got ", key_head_num_, " in shape ",
               key.sym_sizes());
-  value_size_ = heads ? value.sym_size(-1) : value.sym_size(-1) / key_heads_;
-  check_shape(op_, "key", key, shape(tokens(key), key_heads_, head_size));
-  check_shape(op_, "value", value, shape(tokens(key), key_heads_, value_size_));
+  value_size_ = heads ? value.sym_size(-1) : value.sym_size(-1) / key_head_num_;
+  check_shape(op_, "key", key, shape(tokens(key), key_head_num_, head_size));
+  check_shape(op_, "value", value, shape(tokens(key), key_head_num_, value_size_));
+  check_output_size(op_, {packed() ? 1 : batch(), head_num, tokens(query), value_size_});
+
+  const auto size = [](const c10::SymInt& each) { return static_cast<double>(each.maybe_as_int().value_or(1)); };
+  const double scores = (packed() ? 1 : size(batch())) * size(head_num) * size(tokens(query)) * size(tokens(key));
+  TORCH_CHECK(scores <= 0x1p62, op_, ": expected at most 2^62 scores, but got query and key of shapes ",
+              query.sym_sizes(), " and ", key.sym_sizes());
+  TORCH_CHECK(size(batch()) <= 0x1p24, op_, ": expected at most 2^24 sequences, but got ", batch());
+}
+
+void Problem::check_ropes() const {
+  TORCH_CHECK(query_rope.defined() == key_rope.defined(), op_, ": expected query_rope and key_rope together, but got ",
+              query_rope.defined() ? "query_rope" : "key_rope", " alone");
+  if (query_rope.defined()) {
+    const c10::SymInt size = query_rope.sym_size(-1) / (layout_->heads ? 1 : head_num);
+    check_shape(op_, "query_rope", query_rope, shape(tokens(query), head_num, size));
+    check_shape(op_, "key_rope", key_rope, shape(tokens(key), key_head_num_, size));
+  }
 }
 
 void Problem::check_sequences() {
@@ -102,12 +139,13 @@ void Problem::check_sequences() {
               ": the size of actual_seq_qlen and actual_seq_kvlen must be the same and cannot be empty, but got ",
               actual_seq_qlen.size(), " and ", actual_seq_kvlen.size());
   // Zeros at the end mark sequences that take no part.
-  sequences_ = actual_seq_qlen.size();
-  while (sequences_ > 0 && actual_seq_qlen[sequences_ - 1] == 0 && actual_seq_kvlen[sequences_ - 1] == 0) {
-    --sequences_;
+  used_sequences_ = actual_seq_qlen.size();
+  while (used_sequences_ > 0 && actual_seq_qlen[used_sequences_ - 1] == 0 &&
+         actual_seq_kvlen[used_sequences_ - 1] == 0) {
+    --used_sequences_;
   }
   const auto check_ends = [&](const char* name, at::IntArrayRef ends, const c10::SymInt& total) {
-    for (size_t i = 0; i < sequences_; ++i) {
+    for (size_t i = 0; i < used_sequences_; ++i) {
       TORCH_CHECK(ends[i] >= start(ends, i) && ends[i] <= total, op_, ": expected ", name,
                   " to hold cumulative lengths of at most ", total, " tokens, but got ", ends[i], " after ",
                   start(ends, i));
@@ -115,20 +153,6 @@ void Problem::check_sequences() {
   };
   check_ends("actual_seq_qlen", actual_seq_qlen, tokens(query));
   check_ends("actual_seq_kvlen", actual_seq_kvlen, tokens(key));
-}
-
-void Problem::check_biases() const {
-  if (sink.defined()) {
-    check_floating(op_, "sink", sink);
-    check_shape(op_, "sink", sink, {head_num});
-  }
-  if (pse.defined()) {
-    check_floating(op_, "pse", pse);
-    const bool alibi = pse.dim() == 4 && pse.sym_size(2) == kAlibiRows && tokens(query) > kAlibiRows;
-    TORCH_CHECK_NOT_IMPLEMENTED(!packed() && !alibi, op_,
-                                ": pse is not implemented for the layout TND or in ALiBi's compressed form");
-    check_broadcasts_to_scores("pse", pse);
-  }
 }
 
 void Problem::check_mask() const {
@@ -141,10 +165,12 @@ void Problem::check_mask() const {
     check_broadcasts_to_scores("atten_mask", atten_mask);
     return;
   }
-  for (size_t i = 0; i < sequences_; ++i) {
+  TORCH_CHECK(atten_mask.dim() == 2, op_, ": expected atten_mask to be a matrix for the layout TND, but got shape ",
+              atten_mask.sym_sizes());
+  for (size_t i = 0; i < used_sequences_; ++i) {
     const int64_t queries = length(actual_seq_qlen, i);
     const int64_t keys = length(actual_seq_kvlen, i);
-    TORCH_CHECK(atten_mask.dim() == 2 && atten_mask.sym_size(0) >= queries && atten_mask.sym_size(1) >= keys, op_,
+    TORCH_CHECK(atten_mask.sym_size(0) >= queries && atten_mask.sym_size(1) >= keys, op_,
                 ": expected atten_mask to be a matrix that covers a sequence of ", queries, " queries and ", keys,
                 " keys, but got shape ", atten_mask.sym_sizes());
   }
@@ -152,9 +178,19 @@ void Problem::check_mask() const {
 
 void Problem::check_prefix() const {
   if (sparse_mode == kPrefix || sparse_mode == kCompressedPrefix) {
-    const c10::SymInt expected = packed() ? std::ssize(actual_seq_qlen) : batch();
-    TORCH_CHECK(std::ssize(prefix) == expected && std::ranges::all_of(prefix, [](int64_t keys) { return keys >= 0; }),
-                op_, ": expected prefix to hold a length for each of ", expected, " sequences, but got ", prefix);
+    TORCH_CHECK(std::ssize(prefix) == batch() && std::ranges::all_of(prefix, [](int64_t keys) { return keys >= 0; }),
+                op_, ": expected prefix to hold a length for each of ", batch(), " sequences, but got ",
+                at::IntArrayRef(prefix));
+  }
+}
+
+void Problem::check_dropout() const {
+  TORCH_CHECK(keep_prob > 0 && keep_prob <= 1, op_, ": the keep_prob value must be in range of (0, 1], but got ",
+              keep_prob);
+  if (dropout_mask.defined()) {
+    TORCH_CHECK(dropout_mask.scalar_type() == at::kByte && dropout_mask.sym_numel() >= (score_count() + 7) / 8, op_,
+                ": expected dropout_mask to be uint8 with a bit for each of ", score_count(), " scores, but got ",
+                dropout_mask.scalar_type(), " of shape ", dropout_mask.sym_sizes());
   }
 }
 
@@ -172,7 +208,7 @@ bool Problem::packed() const { return !layout_->batch; }
 
 c10::SymInt Problem::batch() const {
   const std::optional<int64_t> dim = layout_->batch;
-  return dim ? query.sym_size(*dim) : 1;
+  return dim ? query.sym_size(*dim) : std::ssize(actual_seq_qlen);
 }
 
 c10::SymInt Problem::tokens(const Tensor& tensor) const { return tensor.sym_size(layout_->tokens); }
@@ -201,8 +237,8 @@ c10::SymDimVector Problem::statistics_shape() const {
 
 bool Problem::has_compressed_mask() const {
   const int64_t rows = sparse_mode == kCompressedPrefix ? kCompressedPrefixRows : kCompressedSize;
-  return atten_mask.defined() && sparse_mode > kAllMask && sparse_mode != kPrefix && atten_mask.dim() == 2 &&
-         atten_mask.sym_size(0) == rows && atten_mask.sym_size(1) == kCompressedSize;
+  return sparse_mode > kAllMask && sparse_mode != kPrefix && atten_mask.dim() == 2 && atten_mask.sym_size(0) == rows &&
+         atten_mask.sym_size(1) == kCompressedSize;
 }
 
 int64_t Problem::score_count() const {
@@ -210,49 +246,70 @@ int64_t Problem::score_count() const {
     return (batch() * head_num * tokens(query) * tokens(key)).maybe_as_int().value_or(0);
   }
   int64_t count = 0;
-  for (size_t i = 0; i < sequences_; ++i) {
+  for (size_t i = 0; i < used_sequences_; ++i) {
     count += head_num * length(actual_seq_qlen, i) * length(actual_seq_kvlen, i);
   }
   return count;
 }
 
-std::vector<Segment> Problem::segments() const {
-  std::vector<Segment> all;
+std::vector<Sequence> Problem::sequences() const {
+  std::vector<Sequence> all;
   if (!packed()) {
-    all.push_back({0, query.size(layout_->tokens), 0, key.size(layout_->tokens), 0, -kUnbounded, kUnbounded, prefix});
+    all.assign(batch().expect_int(), {.queries = tokens(query).expect_int(), .keys = tokens(key).expect_int()});
   }
-  int64_t scores = 0;
-  for (size_t i = 0; i < sequences_; ++i) {
-    all.push_back({start(actual_seq_qlen, i), length(actual_seq_qlen, i), start(actual_seq_kvlen, i),
-                   length(actual_seq_kvlen, i), scores, -kUnbounded, kUnbounded,
-                   i < prefix.size() ? prefix.slice(i, 1) : at::IntArrayRef()});
-    scores += head_num * all.back().queries * all.back().keys;
+  for (size_t i = 0; i < used_sequences_; ++i) {
+    all.push_back({.first_query = start(actual_seq_qlen, i),
+                   .queries = length(actual_seq_qlen, i),
+                   .first_key = start(actual_seq_kvlen, i),
+                   .keys = length(actual_seq_kvlen, i)});
   }
-  std::erase_if(all, [](const Segment& segment) { return segment.queries == 0; });
-  for (Segment& segment : all) {
-    place_band(segment, &segment == &all.front(), &segment == &all.back());
+  // Without a mask the chip computes every score, whatever the mode.
+  for (size_t i = 0; i < all.size() && atten_mask.defined(); ++i) {
+    const int64_t end = all[i].first_query + all[i].queries;
+    place_band(all[i], i, /*first=*/all[i].first_query == 0,
+               /*last=*/end == all.back().first_query + all.back().queries);
   }
   return all;
 }
 
-void Problem::place_band(Segment& segment, bool first, bool last) const {
-  // Without a mask the chip computes every score, whatever the mode.
-  int64_t mode = atten_mask.defined() ? sparse_mode : kAllMask;
+void Problem::place_band(Sequence& sequence, size_t index, bool first, bool last) const {
+  int64_t mode = sparse_mode;
   if (mode == kCausalThenBand) {
     mode = last ? kBand : kRightDownCausal;
   } else if (mode == kBandThenCausal) {
     mode = first ? kBand : kLeftUpCausal;
   }
-  const int64_t diagonal = mode == kDefault || mode == kLeftUpCausal ? 0 : segment.keys - segment.queries;
+  const int64_t diagonal = mode == kDefault || mode == kLeftUpCausal ? 0 : sequence.keys - sequence.queries;
   if (mode == kDefault || mode == kBand) {
-    segment.lowest_diagonal = diagonal - std::clamp(pre_tockens, -kUnbounded, kUnbounded);
-    segment.highest_diagonal = diagonal + std::clamp(next_tockens, -kUnbounded, kUnbounded);
+    constexpr int64_t kWidest = Sequence::kUnbounded / 2;
+    sequence.lowest_diagonal = diagonal - std::clamp(pre_tokens, -kWidest, kWidest);
+    sequence.highest_diagonal = diagonal + std::clamp(next_tokens, -kWidest, kWidest);
   } else if (mode != kAllMask) {
-    segment.highest_diagonal = diagonal;
+    sequence.highest_diagonal = diagonal;
   }
-  if (mode != kPrefix && mode != kCompressedPrefix) {
-    segment.prefix = {};
+  if (mode == kPrefix || mode == kCompressedPrefix) {
+    sequence.prefix = std::min(prefix[index], sequence.keys);
   }
+}
+
+Tensor Problem::hidden(const std::vector<Sequence>& sequences) const {
+  if (!atten_mask.defined()) {
+    return {};
+  }
+  if (!has_compressed_mask()) {
+    return atten_mask.dim() == 2 ? atten_mask.unsqueeze(0).unsqueeze(0) : atten_mask;
+  }
+  // Only the corner that the sequences cover is read, so that the check is a small share of any call.
+  int64_t rows = 0;
+  int64_t columns = 0;
+  for (const Sequence& sequence : sequences) {
+    rows = std::clamp(sequence.queries, rows, kCompressedSize);
+    columns = std::max(sequence.keys, columns);
+  }
+  TORCH_CHECK(is_causal(atten_mask.slice(0, 0, rows).slice(1, 0, columns)), op_,
+              ": expected the compressed atten_mask of sparse_mode ", sparse_mode,
+              " to be True above its diagonal and False elsewhere, but got other values");
+  return {};
 }
 
 Tensor Problem::as_bnsd(const Tensor& tensor, int64_t heads) const {
@@ -264,24 +321,8 @@ Tensor Problem::as_bnsd(const Tensor& tensor, int64_t heads) const {
   return split.permute({*batch_dim, layout_->heads.value_or(2), layout_->tokens, 3});
 }
 
-Tensor Problem::query_rows(const Tensor& tensor, const Segment& segment) const {
-  return as_bnsd(tensor, head_num).narrow(2, segment.first_query, segment.queries);
+Tensor Problem::per_sequence(const Tensor& heads) const {
+  return packed() ? heads.expand({static_cast<int64_t>(used_sequences_), -1, -1, -1}) : heads;
 }
 
-Tensor Problem::key_rows(const Tensor& tensor, const Segment& segment) const {
-  return as_bnsd(tensor, key_heads_.expect_int()).narrow(2, segment.first_key, segment.keys);
-}
-
-Tensor Problem::statistics_rows(const Tensor& tensor, const Segment& segment) const {
-  if (!packed()) {
-    return tensor;
-  }
-  if (softmax_layout == "TND") {
-    return query_rows(tensor, segment);
-  }
-  // Whatever the shape says, each sequence's part is ordered by head and then by token.
-  return tensor.narrow(0, segment.first_query, segment.queries)
-      .reshape({1, head_num, segment.queries, kStatisticsCopies});
-}
-
-}  // namespace torch_npu::ops::attention
+}  // namespace torch_npu::ops::fusion_attention

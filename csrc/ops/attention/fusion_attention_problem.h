@@ -1,98 +1,120 @@
-// What a call of npu_fusion_attention or its gradient asks for, checked and freed of layouts and sparse modes.
+// What a call of npu_fusion_attention asks for, checked and freed of layouts and sparse modes. Every version of the
+// operator and of its gradient comes through here.
 // B is the batch, N the heads, S the tokens of a sequence, T those of all sequences, D a head's size, and H = N * D.
 #pragma once
 
-#include "ops/common.h"
+#include <string>
 
-namespace torch_npu::ops::attention {
+#include "ops/attention/core.h"
 
-// The arguments that the two operators share. An absent tensor is undefined, and an absent list is empty.
+namespace torch_npu::ops::fusion_attention {
+
+using attention::Sequence;
+
+enum SparseMode : int64_t {
+  kDefault,           // a band from the top left corner
+  kAllMask,           // the mask alone
+  kLeftUpCausal,      // causal from the top left corner
+  kRightDownCausal,   // causal from the bottom right corner
+  kBand,              // a band from the bottom right corner
+  kPrefix,            // kRightDownCausal, and the first keys besides
+  kCompressedPrefix,  // the same, with a compressed mask
+  kCausalThenBand,    // kRightDownCausal, but kBand for the last sequence
+  kBandThenCausal,    // kLeftUpCausal, but kBand for the first sequence
+};
+
+enum PseType : int64_t {
+  kAfterScale,   // scale * q k^T + pse
+  kBeforeScale,  // scale * (q k^T + pse)
+  kSlopes,       // scale * q k^T - pse * |i - j|
+  kRootSlopes,   // scale * q k^T - pse * sqrt|i - j|
+};
+
+// An absent tensor is undefined, and an absent list is empty.
 struct Arguments {
   Tensor query;
   Tensor key;
   Tensor value;
+  Tensor query_rope;  // more columns of each query and key
+  Tensor key_rope;
   int64_t head_num;
-  std::string_view input_layout;
+  std::string input_layout;
+  std::string softmax_layout;
+  std::vector<int64_t> actual_seq_qlen;
+  std::vector<int64_t> actual_seq_kvlen;
+  double scale;
+  Tensor sink;
+
   Tensor pse;
+  int64_t pse_type;
+  std::vector<int64_t> q_start_idx;
+  std::vector<int64_t> kv_start_idx;
+
   Tensor padding_mask;
   Tensor atten_mask;
-  double scale;
-  double keep_prob;
-  int64_t pre_tockens;
-  int64_t next_tockens;
-  at::IntArrayRef prefix;
-  at::IntArrayRef actual_seq_qlen;
-  at::IntArrayRef actual_seq_kvlen;
   int64_t sparse_mode;
-  std::string_view softmax_layout;
-  Tensor sink;
+  int64_t pre_tokens;
+  int64_t next_tokens;
+  std::vector<int64_t> prefix;
+  int64_t inner_precise;
+
+  double keep_prob;
+  Tensor dropout_mask;
   int64_t seed;
   int64_t offset;
 };
 
-// Queries and the keys that they attend to: the whole batch, or one sequence of the packed layout TND.
-struct Segment {
-  int64_t first_query;
-  int64_t queries;
-  int64_t first_key;
-  int64_t keys;
-  int64_t first_score;  // its place among the [B, N, queries, keys] scores of all segments, which dropout numbers
-
-  // Query i sees key j if lowest_diagonal <= j - i <= highest_diagonal, or if j is below its batch entry's prefix.
-  int64_t lowest_diagonal;
-  int64_t highest_diagonal;
-  at::IntArrayRef prefix;
-};
-
 class Problem : public Arguments {
  public:
-  // Checks everything that can be checked without reading a tensor's values.
+  // Checks all that needs no tensor's values. pse's shape is left to fusion_attention_pse.h.
   Problem(const char* op, Arguments arguments);
 
   const char* op() const { return op_; }
-  const c10::SymInt& key_heads() const { return key_heads_; }
+  bool packed() const;
+  c10::SymInt batch() const;  // for TND, the length of actual_seq_qlen
+  c10::SymInt tokens(const Tensor& tensor) const;
   c10::SymDimVector output_shape() const;
   c10::SymDimVector statistics_shape() const;
-
-  // A compressed mask only stands for the band that the sparse mode describes. Any other is applied within that band.
-  bool has_compressed_mask() const;
 
   // The number of scores, or 0 if it is symbolic.
   int64_t score_count() const;
 
-  // The rest need concrete sizes. Sequences without queries have no segment.
-  std::vector<Segment> segments() const;
+  void check_broadcasts_to_scores(const char* name, const Tensor& tensor) const;
 
-  // [B, N, queries, D] and [B, key heads, keys, D] views of tensors that are laid out as query and key are.
-  Tensor query_rows(const Tensor& tensor, const Segment& segment) const;
-  Tensor key_rows(const Tensor& tensor, const Segment& segment) const;
+  // The rest need concrete sizes. Unused sequences at the end of TND are left out.
+  std::vector<Sequence> sequences() const;
 
-  // The [B, N, queries, 8] part of softmax_max or softmax_sum. It is a view if the tensor is contiguous.
-  Tensor statistics_rows(const Tensor& tensor, const Segment& segment) const;
+  // The mask to apply within the sequences' bands. A compressed one only stands for those, so it gives none.
+  Tensor hidden(const std::vector<Sequence>& sequences) const;
+
+  // [B, heads, S, D] views of tensors that are laid out as query and key are. For TND they are [1, heads, T, D].
+  Tensor query_heads(const Tensor& tensor) const { return as_bnsd(tensor, head_num); }
+  Tensor key_heads(const Tensor& tensor) const { return as_bnsd(tensor, key_head_num_.expect_int()); }
+
+  // Such a view with a batch entry for each sequence.
+  Tensor per_sequence(const Tensor& heads) const;
 
  private:
   struct Layout;
-  static const Layout& find_layout(const char* op, std::string_view name);
+  static const Layout& find_layout(const char* op, const std::string& name);
 
-  bool packed() const;
-  c10::SymInt batch() const;
-  c10::SymInt tokens(const Tensor& tensor) const;
   c10::SymDimVector shape(const c10::SymInt& tokens, const c10::SymInt& heads, const c10::SymInt& head_size) const;
   Tensor as_bnsd(const Tensor& tensor, int64_t heads) const;
-  void place_band(Segment& segment, bool first, bool last) const;
+  bool has_compressed_mask() const;
+  void place_band(Sequence& sequence, size_t index, bool first, bool last) const;
 
   void check_operands();
+  void check_ropes() const;
   void check_sequences();
   void check_mask() const;
   void check_prefix() const;
-  void check_biases() const;
-  void check_broadcasts_to_scores(const char* name, const Tensor& tensor) const;
+  void check_dropout() const;
 
   const char* op_;
   const Layout* layout_;
-  c10::SymInt key_heads_;
+  c10::SymInt key_head_num_;
   c10::SymInt value_size_;
-  size_t sequences_ = 0;  // of TND, without the unused ones at the end
+  size_t used_sequences_ = 0;  // of TND
 };
 
-}  // namespace torch_npu::ops::attention
+}  // namespace torch_npu::ops::fusion_attention

@@ -1,0 +1,325 @@
+// The three versions of npu_fusion_attention and of its gradient. v2 adds ropes and kinds of pse; v3 has tensors on the
+// host where the first has lists of lengths, a seed and an offset.
+#include <ATen/Context.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/full.h>
+
+#include "ops/attention/fusion_attention.h"
+#include "ops/attention/fusion_attention_call.h"
+#include "ops/operator.h"
+
+namespace torch_npu::ops::fusion_attention {
+namespace {
+
+using c10::DispatchKey;
+using c10::IValue;
+using c10::OperatorHandle;
+using torch::jit::Stack;
+
+constexpr char kForward[] = "npu::npu_fusion_attention";
+constexpr char kForwardV2[] = "npu::npu_fusion_attention_v2";
+constexpr char kForwardV3[] = "npu::npu_fusion_attention_v3";
+constexpr char kBackward[] = "npu::npu_fusion_attention_grad";
+constexpr char kBackwardV2[] = "npu::npu_fusion_attention_grad_v2";
+constexpr char kBackwardV3[] = "npu::npu_fusion_attention_grad_v3";
+constexpr char kOwnBackward[] = "npu::_npu_fusion_attention_backward";
+
+// Positions among the forward results.
+constexpr size_t kOut = 0, kMax = 1, kSum = 2, kSeed = 4, kOffset = 5;
+constexpr size_t kPse = 3;  // among the differentiable arguments
+
+Results saved_results(Call& call) {
+  const Tensor softmax_in = call.tensor("softmax_in");
+  TORCH_CHECK_NOT_IMPLEMENTED(!softmax_in.defined() || softmax_in.sym_numel() == 0, call.op(),
+                              ": a softmax_in that is not empty is not implemented, as on the chip");
+  return {call.tensor("attention_in"), call.tensor("softmax_max"), call.tensor("softmax_sum")};
+}
+
+template <Stage kStage>
+void run_forward(const OperatorHandle& op, Stack* stack) {
+  const Problem problem = Call(op, stack).problem();
+  const auto [out, max, sum] = forward(problem, kStage);
+  torch::jit::push(*stack, out, max, sum, new_output(out, {0}), problem.seed, problem.offset, problem.score_count());
+}
+
+void push_gradients(const OperatorHandle& op, Call& call, Stage stage, Stack& stack) {
+  const bool of_pse = call["of_pse"].isNone() || call["of_pse"].toBool();
+  const Gradients found = backward(call.problem(), saved_results(call), call.tensor("dy"), of_pse, stage);
+  torch::jit::push(stack, found.query, found.key, found.value, found.pse);
+  if (op.schema().argumentIndexWithName("query_rope")) {
+    torch::jit::push(stack, found.query_rope, found.key_rope);
+  }
+  torch::jit::push(stack, found.sink.defined() ? found.sink : new_output(found.key, {0}, at::kFloat));
+}
+
+template <Stage kStage>
+void run_backward(const OperatorHandle& op, Stack* stack) {
+  Call call(op, stack);
+  push_gradients(op, call, kStage, *stack);
+}
+
+// Replaces a seed of 0 by one from the device's generator. It runs before the bridge, which hides the device.
+void seed_dropout(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  constexpr uint64_t kOffsetStep = 12;  // what the chip's call advances by
+  const auto argument = [&](std::string_view name) -> IValue& {
+    const c10::FunctionSchema& schema = op.schema();
+    return torch::jit::peek(*stack, schema.argumentIndexWithName(name).value_or(0), schema.arguments().size());
+  };
+  const c10::Device device = argument("query").toTensor().device();
+  if (argument("keep_prob").toDouble() < 1 && argument("seed").toInt() == 0 && argument("dropout_mask").isNone() &&
+      !device.is_meta()) {
+    if (device.is_cpu()) {  // its generator has no offset
+      argument("seed") = at::empty({}, at::kLong).random_().item<int64_t>();
+    } else {
+      at::Generator generator = at::globalContext().defaultGenerator(device);
+      const std::scoped_lock lock(generator.mutex());
+      argument("seed") = static_cast<int64_t>(generator.current_seed());
+      argument("offset") = static_cast<int64_t>(generator.get_offset());
+      generator.set_offset(generator.get_offset() + kOffsetStep);
+    }
+  }
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
+}
+
+namespace v3 {
+
+// Restates v3's arguments as the first version's. Shapes depend on none of their values, so zeros stand in for those.
+void read_host_arguments(Call& call, bool shapes_only) {
+  const auto read = [&](const char* name, bool is_list) {
+    const Tensor tensor = call.tensor(name);
+    if (!tensor.defined()) {
+      call[name] = IValue();
+      return;
+    }
+    TORCH_CHECK(at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) &&
+                    (is_list ? tensor.dim() == 1 : tensor.sym_numel() == 1),
+                call.op(), ": expected ", name, is_list ? " to be a vector of integers" : " to hold one integer",
+                ", but got ", tensor.scalar_type(), " of shape ", tensor.sym_sizes());
+    check_output_size(call.op(), tensor.sym_sizes());
+    std::vector<int64_t> values(tensor.sym_numel().guard_int(__FILE__, __LINE__));
+    if (!shapes_only) {
+      const Tensor host = tensor.to(at::kCPU, at::kLong).contiguous();
+      std::copy_n(host.const_data_ptr<int64_t>(), values.size(), values.begin());
+    }
+    call[name] = is_list ? IValue(values) : IValue(values.front());
+  };
+  read("actual_seq_qlen", /*is_list=*/true);
+  read("actual_seq_kvlen", /*is_list=*/true);
+  read("seed", /*is_list=*/false);
+  read("offset", /*is_list=*/false);
+  if (!call["prefix"].isNone()) {
+    call["prefix"] = c10::fmap(call["prefix"].toSymIntVector(),
+                               [&](const c10::SymInt& keys) { return shapes_only ? 0 : keys.expect_int(); });
+  }
+}
+
+void forward_shapes(const OperatorHandle& op, Stack* stack) {
+  Call call(op, stack);
+  read_host_arguments(call, /*shapes_only=*/true);
+  const auto [out, max, sum] = forward(call.problem(), Stage::kShapes);
+  torch::jit::push(*stack, out, max, sum, new_output(out, {0}), new_output(out, {1}, at::kLong),
+                   new_output(out, {1}, at::kLong));
+}
+
+void backward_shapes(const OperatorHandle& op, Stack* stack) {
+  Call call(op, stack);
+  read_host_arguments(call, /*shapes_only=*/true);
+  push_gradients(op, call, Stage::kShapes, *stack);
+}
+
+// These two run on the caller's tensors, since the bridge would refuse or move those on the host.
+void run_forward(const OperatorHandle& op, Stack* stack) {
+  Call call(op, stack);
+  read_host_arguments(call, /*shapes_only=*/false);
+  const Problem problem = call.problem();  // so that errors name this version
+  const Stack results = call.pass_to(kForward);
+  // Autograd is active here only when a higher derivative repeats the call, which has no way to repeat the seed.
+  TORCH_CHECK_NOT_IMPLEMENTED(problem.keep_prob == 1 || !results[kOut].toTensor().requires_grad(), call.op(),
+                              ": create_graph with dropout is not implemented; npu_fusion_attention has it");
+  stack->insert(stack->end(), results.begin(), results.begin() + kSeed);
+  for (const size_t position : {kSeed, kOffset}) {
+    stack->emplace_back(at::full({1}, results[position].toInt(), at::kLong));
+  }
+}
+
+void run_backward(const OperatorHandle& op, Stack* stack) {
+  Call call(op, stack);
+  read_host_arguments(call, /*shapes_only=*/false);
+  const Problem problem = call.problem();
+  TORCH_CHECK(problem.keep_prob == 1 || (!call["seed"].isNone() && !call["offset"].isNone()), call.op(),
+              ": expected the seed and offset of the forward pass with a keep_prob below 1, but got None");
+  const Stack results = call.pass_to(kBackward);
+  stack->insert(stack->end(), results.begin(), results.end());
+}
+
+// The out overloads. Their workspace is the chip's scratch memory, of which we need none.
+void run_into(const OperatorHandle& op, Stack* stack) {
+  Call call(op, stack);
+  const Stack results = call.pass_to(op.operator_name().name.c_str());
+  const auto outs = c10::ArrayRef(op.schema().arguments()).slice(op.schema().arguments().size() - results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Tensor out = call.tensor(outs[i].name());
+    if (results[i].isTensor() && results[i].toTensor().defined()) {
+      const Tensor& result = results[i].toTensor();
+      TORCH_CHECK(result.sym_numel() == 0 || out.scalar_type() == result.scalar_type(), call.op(), ": expected ",
+                  outs[i].name(), " to be ", result.scalar_type(), ", but got ", out.scalar_type());
+      at::native::resize_output_symint(out, result.sym_sizes());
+      out.copy_(result);
+    }
+    stack->emplace_back(out);
+  }
+}
+
+}  // namespace v3
+
+template <const char* kName, const char* kGradientName>
+std::vector<Tensor> formula(const Backward& saved) {
+  Call call(find(kName), saved.arguments);
+  call["dy"] = saved.grads[0];
+  call["attention_in"] = saved.results[kOut];
+  call["softmax_max"] = saved.results[kMax];
+  call["softmax_sum"] = saved.results[kSum];
+
+  // The public operators take no dropout_mask, and always spend memory on pse's gradient.
+  const bool of_pse = saved.needed[kPse];
+  const bool is_v3 = std::string_view(kName) == kForwardV3;
+  const bool own = !is_v3 && (call.tensor("dropout_mask").defined() || (call.tensor("pse").defined() && !of_pse));
+  call["of_pse"] = of_pse;
+  if (is_v3) {
+    call["seed"] = saved.results[kSeed];
+    call["offset"] = saved.results[kOffset];
+  }
+  Stack results = call.pass_to(own ? kOwnBackward : kGradientName);
+  if (own && std::string_view(kName) != kForwardV2) {
+    results.erase(results.end() - 3, results.end() - 1);  // the ropes'
+  }
+  return c10::fmap(results, [](const IValue& result) { return result.isNone() ? Tensor() : result.toTensor(); });
+}
+
+template <const char* kName, const char* kGradientName>
+bool define_forward(const std::string& signature) {
+  Operator op(kName + signature);
+  const c10::FunctionSchema& schema = find(kName).schema();
+  Gradient gradient{.arguments = {}, .formula = formula<kName, kGradientName>, .saved_results = {kOut, kMax, kSum}};
+  for (const char* name : {"query", "key", "value", "pse", "query_rope", "key_rope", "sink"}) {
+    if (const auto position = schema.argumentIndexWithName(name)) {
+      gradient.arguments.push_back(*position);
+    }
+  }
+  for (const auto& [name, result] : {std::pair{"seed", kSeed}, {"offset", kOffset}}) {
+    if (const auto position = schema.argumentIndexWithName(name)) {
+      gradient.resolved_arguments.emplace_back(*position, result);
+    } else {
+      gradient.saved_results.push_back(result);
+    }
+  }
+  return op.done(std::move(gradient));
+}
+
+const std::string kBackwardV2Arguments =
+    "(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, Tensor? pse=None, "
+    "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? softmax_max=None, Tensor? softmax_sum=None, "
+    "Tensor? softmax_in=None, Tensor? attention_in=None, Tensor? query_rope=None, Tensor? key_rope=None, "
+    "float scale_value=1., float keep_prob=1., int pre_tokens=2147483647, int next_tokens=2147483647, "
+    "int inner_precise=0, int seed=0, int offset=0, int numels=0, int[]? prefix=None, "
+    "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
+    "bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None, "
+    "int[]? kv_start_idx=None, str softmax_layout=\"\", Tensor? sink=None";
+const std::string kBackwardV2Results = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)";
+
+const std::array registered = {
+    define_forward<kForward, kBackward>(
+        "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "
+        "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
+        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
+        "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
+        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None, "
+        "Tensor? dropout_mask=None, int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)"),
+    define_forward<kForwardV2, kBackwardV2>(
+        "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *, Tensor? pse=None, "
+        "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? query_rope=None, Tensor? key_rope=None, "
+        "float scale=1., float keep_prob=1., int pre_tokens=2147483647, int next_tokens=2147483647, "
+        "int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, "
+        "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None, "
+        "int[]? kv_start_idx=None, str softmax_layout=\"\", Tensor? sink=None, Tensor? dropout_mask=None, "
+        "int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)"),
+    define_forward<kForwardV3, kBackwardV3>(
+        "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "
+        "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
+        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None, "
+        "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
+        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) -> (Tensor, "
+        "Tensor, Tensor, Tensor, Tensor, Tensor)"),
+    Operator(
+        "npu::npu_fusion_attention_v3.out(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, "
+        "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
+        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
+        "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
+        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None, "
+        "Tensor? workspace=None, *, Tensor(a!) attention_score, Tensor(b!) softmax_max, Tensor(c!) softmax_sum, "
+        "Tensor(d!) softmax_out, Tensor(e!) seed, Tensor(f!) offset) -> (Tensor(a!), Tensor(b!), Tensor(c!), "
+        "Tensor(d!), Tensor(e!), Tensor(f!))")
+        .done(),
+    Operator("npu::npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
+             "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
+             "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
+             "float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
+             "int inner_precise=0, int seed=0, int offset=0, int numels=0, int[]? prefix=None, "
+             "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
+             "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) -> (Tensor, "
+             "Tensor, Tensor, Tensor, Tensor)")
+        .done(),
+    Operator(kBackwardV2 + kBackwardV2Arguments + kBackwardV2Results).done(),
+    Operator(kOwnBackward + kBackwardV2Arguments + ", Tensor? dropout_mask=None, bool of_pse=True" + kBackwardV2Results)
+        .done(),
+    Operator("npu::npu_fusion_attention_grad_v3(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
+             "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
+             "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
+             "float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
+             "int inner_precise=0, Tensor? seed=None, Tensor? offset=None, SymInt[]? prefix=None, "
+             "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
+             "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) -> (Tensor, "
+             "Tensor, Tensor, Tensor, Tensor)")
+        .done(),
+    Operator("npu::npu_fusion_attention_grad_v3.out(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
+             "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
+             "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
+             "float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
+             "int inner_precise=0, Tensor? seed=None, Tensor? offset=None, int[]? prefix=None, "
+             "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
+             "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None, "
+             "Tensor? workspace=None, Tensor(a!) dq, Tensor(b!) dk, Tensor(c!) dv, Tensor(d!) dpse, "
+             "Tensor(e!) dsink) -> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!), Tensor(e!))")
+        .done(),
+};
+
+template <auto kKernel>
+void add_kernel(torch::Library& library, const std::string& name, DispatchKey key) {
+  library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<kKernel>()));
+}
+
+TORCH_LIBRARY_FRAGMENT(npu, m) {
+  for (const char* name : {kForward, kForwardV2}) {
+    add_kernel<seed_dropout>(m, name, DispatchKey::BackendSelect);
+    add_kernel<run_forward<Stage::kShapes>>(m, name, DispatchKey::Meta);
+    add_kernel<run_forward<Stage::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
+    add_kernel<run_forward<Stage::kTuned>>(m, name, DispatchKey::CPU);
+  }
+  for (const char* name : {kBackward, kBackwardV2, kOwnBackward}) {
+    add_kernel<run_backward<Stage::kShapes>>(m, name, DispatchKey::Meta);
+    add_kernel<run_backward<Stage::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
+    add_kernel<run_backward<Stage::kTuned>>(m, name, DispatchKey::CPU);
+  }
+  add_kernel<v3::forward_shapes>(m, kForwardV3, DispatchKey::Meta);
+  add_kernel<v3::backward_shapes>(m, kBackwardV3, DispatchKey::Meta);
+  for (const DispatchKey key : {DispatchKey::CompositeExplicitAutograd, DispatchKey::CPU, DispatchKey::PrivateUse1}) {
+    add_kernel<v3::run_forward>(m, kForwardV3, key);
+    add_kernel<v3::run_backward>(m, kBackwardV3, key);
+  }
+  for (const std::string name : {kForwardV3, kBackwardV3}) {
+    add_kernel<v3::run_into>(m, name + ".out", DispatchKey::CompositeExplicitAutograd);
+  }
+}
+
+}  // namespace
+}  // namespace torch_npu::ops::fusion_attention
