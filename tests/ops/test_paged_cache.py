@@ -1,10 +1,22 @@
 """Storing tokens in paged caches and reading them back."""
 
+import contextlib
+import itertools
 import random
 
 import pytest
 import torch
-from op_checks import LAYOUTS, arrange, assert_identical, each_dtype, each_layout, normal, rejected_by, threads
+from op_checks import (
+    LAYOUTS,
+    arrange,
+    assert_identical,
+    each_dtype,
+    each_layout,
+    normal,
+    rejected_by,
+    threads,
+    to_device,
+)
 
 import torch_npu
 
@@ -168,3 +180,172 @@ def test_fuzzed_slots_are_stored_or_refused_whole():
                 torch_npu._npu_reshape_and_cache(*args)
         assert_identical(args[2], caches[0])
         assert_identical(args[3], caches[1])
+
+
+@pytest.mark.parametrize("mode", [None, "Norm", " norm ", "PA_NZ", "default"])
+def test_scatter_and_its_functional_form(mode):
+    slots, arranged = [3, -1, 28], fractal if mode in ("PA_NZ", "default") else torch.clone
+    key, value, *caches = operands(3)
+    expected = [arranged(stored(cache, tokens, slots)) for cache, tokens in zip(caches, (key, value), strict=True)]
+    args = [*npu(key, value, *map(arranged, caches)), indices(slots)]
+    keywords = {} if mode == "default" else {"cache_mode": mode}
+    results = torch_npu.npu_scatter_pa_kv_cache_functional(*args, **keywords)
+    assert_identical(args[2], arranged(caches[0]))
+    torch_npu.npu_scatter_pa_kv_cache(*args, **keywords)
+    for actual, wanted in zip([*results, *args[2:4]], expected * 2, strict=True):
+        assert_identical(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({}, "key_cache to be in NZ order"),
+        ({"cache_mode": "paged"}, "one of Norm, PA_NZ"),
+        ({"cache_mode": "Norm", "seq_lens": torch.tensor([1])}, "for compression"),
+    ],
+)
+def test_scatter_with_bad_settings(keywords, message):
+    keywords = {name: to_device(setting) for name, setting in keywords.items()}
+    with rejected_by(f"npu_scatter_pa_kv_cache: .*{message}"):
+        torch_npu.npu_scatter_pa_kv_cache(*npu(*operands(1)), indices([0]), **keywords)
+
+
+def compressed(cache, tokens, slots, counts, offsets, lengths):
+    """The cache afterwards, or None if the numbers are out of range."""
+    cache = cache.clone()
+    for i, (slot, count) in enumerate(zip(slots, counts, strict=True)):
+        length, offset = lengths[i // HEADS], None if offsets is None else offsets[i]
+        rows = list(tokens[i // HEADS, : max(length, 0), i % HEADS])
+        if len(rows) != length or (offset != -1 and not (count >= 0 and 0 <= (offset or 0) <= length - count)):
+            return None
+        if offset is None:
+            rows = rows[length - count :]
+        elif offset >= 0 and count > 0:
+            rows[offset : offset + count] = [torch.stack(rows[offset : offset + count]).double().mean(0)]
+        if slot + len(rows) > SLOTS:
+            return None
+        for place, row in enumerate(rows if slot >= 0 else [], slot):
+            cache.view(SLOTS, -1)[place] = row if cache.is_floating_point() else row.double().round()
+    return cache
+
+
+@each_dtype(dtypes=[torch.float16, torch.int8])
+def test_fuzzed_compression(dtype):
+    draw, outcomes = random.Random(0), set()
+
+    def numbers(count, *usual):
+        return [draw.choice([-2, 8, 29, 2**63 - 1] if draw.random() < 0.04 else usual) for _ in range(count)]
+
+    for _ in range(200):
+        tokens = [values((2, 7, HEADS, size), dtype) for size in (3, 5)]
+        caches = [values((BLOCKS, BLOCK_SIZE, 1, size), dtype) for size in (3, 5)]
+        slots, counts, lengths = numbers(4, 0, 7, 14, 21, -1), numbers(4, 0, 1, 2, 3), numbers(2, 5, 6, 7)
+        offsets = numbers(4, -1, 0, 1, 2) if draw.random() < 0.7 else None
+        expected = [compressed(*pair, slots, counts, offsets, lengths) for pair in zip(caches, tokens, strict=True)]
+        args, refused = npu(*tokens, *caches), expected[0] is None
+        outcomes.add(refused)
+        with pytest.raises(IndexError, match="npu_scatter_pa_kv_cache") if refused else contextlib.nullcontext():
+            torch_npu.npu_scatter_pa_kv_cache(
+                *args,
+                indices(slots, torch.int64).view(2, HEADS),
+                compress_lens=indices(counts, torch.int64).view(2, HEADS),
+                compress_seq_offsets=offsets and indices(offsets, torch.int64),
+                seq_lens=indices(lengths, torch.int64),
+            )
+        for actual, wanted in zip(args[2:], caches if refused else expected, strict=True):
+            assert_identical(actual, wanted)
+    assert outcomes == {False, True}
+
+
+def gathered(out, cache, tables, lengths, offsets, first=0):
+    """`out` afterwards, or None if the numbers are out of range."""
+    out = out.clone()
+    if min(lengths) < 0 or first + sum(lengths) > len(out):
+        return None
+    for table, length, offset in zip(tables, lengths, offsets, strict=True):
+        for position in range(length):
+            entry = offset // BLOCK_SIZE + position // BLOCK_SIZE
+            if not (0 <= entry < len(table) and 0 <= table[entry] < BLOCKS):
+                return None
+            out[first] = cache[table[entry], position % BLOCK_SIZE]
+            first += 1
+    return out
+
+
+TABLES, LENGTHS = [[4, 0, -1], [2, 2, 2], [1, 3, 0]], [8, 0, 13]
+
+
+@each_dtype(dtypes=STORED_TYPES)
+@pytest.mark.parametrize("order", ["dense", "fractal", "fractal_flat"])
+def test_gather_and_its_functional_form(dtype, order):
+    key, value, *caches = operands(23, dtype)
+    outs = npu(key.flatten(1), value.flatten(1)) if order == "fractal_flat" else npu(key, value)
+    args = [*npu(*(caches if order == "dense" else map(fractal, caches))), indices(TABLES), indices(LENGTHS), *outs]
+    results = torch_npu.npu_gather_pa_kv_cache_functional(*args)
+    assert_identical(outs[0].view_as(key), key)
+    torch_npu.npu_gather_pa_kv_cache(*args)
+    for actual, out, cache in zip([*results, *outs], [key, value] * 2, caches * 2, strict=True):
+        assert_identical(actual.view_as(out), gathered(out, cache, TABLES, LENGTHS, [0] * 3))
+
+
+@pytest.mark.parametrize("layout", WRITABLE_LAYOUTS)
+def test_gather_between_strided_tensors(layout):
+    tensors = operands(21)
+    key, value, *caches = (arrange(tensor, layout) for tensor in tensors)
+    torch_npu.npu_gather_pa_kv_cache(*caches, indices(TABLES), indices(LENGTHS), key, value)
+    assert_identical(value, gathered(tensors[1], tensors[3], TABLES, LENGTHS, [0] * 3))
+    assert value._base.isnan().sum() == value._base.numel() - value.numel()
+
+
+@pytest.mark.parametrize("cumulative", [False, True])
+def test_fuzzed_gather(cumulative):
+    draw, outcomes = random.Random(0), set()
+
+    def numbers(count, limit):
+        wild = [-1, -7, 19, 2**31, 2**61]
+        return [draw.choice(wild) if draw.random() < 0.06 else draw.randrange(limit) for _ in range(count)]
+
+    for _ in range(200):
+        key, value, *caches = operands(20, head_sizes=(3, 5))
+        tables, lengths, offsets = [numbers(3, BLOCKS) for _ in range(2)], numbers(2, 13), numbers(2, 14)
+        first = draw.randrange(3) if cumulative else 0
+        given = list(itertools.accumulate(lengths, initial=first)) if cumulative else lengths
+        expected = [gathered(*pair, tables, lengths, offsets, first) for pair in zip((key, value), caches, strict=True)]
+        outs, refused = npu(key, value), expected[0] is None
+        outcomes.add(refused)
+        with pytest.raises(IndexError, match="npu_gather_pa_kv_cache") if refused else contextlib.nullcontext():
+            torch_npu.npu_gather_pa_kv_cache(
+                *npu(*caches),
+                *(indices(each, torch.int64) for each in (tables, given)),
+                *outs,
+                seq_offset=indices(offsets, torch.int64),
+                is_seq_lens_cumsum=cumulative,
+            )
+        for actual, wanted in zip(outs, (key, value) if refused else expected, strict=True):
+            assert_identical(actual, wanted)
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "keywords", "message"),
+    [
+        ([1] * 4, {}, "at most 3 sequences"),
+        ([], {"is_seq_lens_cumsum": True}, "at most 3 sequences"),
+        ([[1]], {}, "seq_lens to have 1 dimensions"),
+        ([1, 1], {"seq_offset": torch.tensor([0])}, "seq_offset to have 2 elements"),
+    ],
+)
+def test_gather_with_bad_shapes(lengths, keywords, message):
+    key, value, *caches = npu(*operands(5))
+    keywords = {name: to_device(setting) for name, setting in keywords.items()}
+    with rejected_by(f"npu_gather_pa_kv_cache: .*{message}"):
+        torch_npu.npu_gather_pa_kv_cache(*caches, indices(TABLES), indices(lengths), key, value, **keywords)
+
+
+def test_caches_without_slots():
+    tokens, cache = torch.ones(1, 2, 4).npu(), torch.ones(3, 0, 2, 4).npu()
+    torch_npu._npu_reshape_and_cache_siso(tokens, cache, indices([-1]))
+    with pytest.raises(IndexError):
+        torch_npu._npu_reshape_and_cache_siso(tokens, cache, indices([0]))
+    with pytest.raises(IndexError):
+        torch_npu.npu_gather_pa_kv_cache(cache, cache, indices([[0]]), indices([1]), tokens, tokens.clone())

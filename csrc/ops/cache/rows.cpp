@@ -126,6 +126,11 @@ Indices read_indices(const Tensor& tensor) {
   return host.scalar_type() == at::kInt ? copy(host.const_data_ptr<int32_t>()) : copy(host.const_data_ptr<int64_t>());
 }
 
+void check_index(const char* op, const char* name, int64_t value, int64_t first, int64_t last) {
+  TORCH_CHECK_INDEX(value >= first && value <= last, op, ": expected an element of ", name, " to be in [", first, ", ",
+                    last, "], but got ", value);
+}
+
 void check_slots(const char* op, const char* name, c10::IntArrayRef slots, const Table& table) {
   const int64_t rows = table.rows();
   for (size_t i = 0; i < slots.size(); ++i) {

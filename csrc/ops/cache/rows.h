@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/common.h"
+#include "ops/operator.h"
 
 namespace torch_npu::ops::cache {
 
@@ -18,6 +19,9 @@ void check_writable(const char* op, const char* name, const Tensor& tensor);
 
 // A copy on the host, so that the values cannot change between their validation and their use.
 Indices read_indices(const Tensor& tensor);
+
+// Raises IndexError unless `value`, an element of the named argument, is in [first, last].
+void check_index(const char* op, const char* name, int64_t value, int64_t first, int64_t last);
 
 // Rows are numbered through the first `depth` dimensions of `tensor`, which may have any strides.
 struct Table {
@@ -42,5 +46,17 @@ struct CopiedRows {
   static void write(const Table& table, c10::IntArrayRef numbers, const Tensor& values);
   static void read(const Table& table, c10::IntArrayRef numbers, const Tensor& out);
 };
+
+// Leaves only the checks of shapes and dtypes, which makes a shape function.
+struct NoRows {};
+
+template <class Rows>
+constexpr bool kMoves = !std::is_same_v<Rows, NoRows>;
+
+// Registers an operator that is a template over the three.
+template <auto kShapes, auto kPlain, auto kCopied>
+bool define(const std::string& schema) {
+  return Operator(schema).shapes<kShapes>().template plain<kPlain>().template cpu<kCopied>().done();
+}
 
 }  // namespace torch_npu::ops::cache
