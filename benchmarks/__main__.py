@@ -10,6 +10,7 @@ import torch
 
 import torch_npu
 from benchmarks import (
+    adam_w,
     add,
     attention,
     batch_norm,
@@ -21,10 +22,12 @@ from benchmarks import (
     roi_align,
     training,
     upsample,
+    vocabulary,
 )
 from benchmarks.harness import Case, Peer, Timings
 
 FAMILIES = [add, rms_norm, log_sigmoid, batch_norm, upsample, roi_align, matmul, convolution, attention, training]
+FAMILIES += [vocabulary, adam_w]
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

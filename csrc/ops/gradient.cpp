@@ -89,6 +89,8 @@ class OperatorBackward final : public torch::autograd::Node {
   }
 
   variable_list recompute(const Backward& backward) {
+    TORCH_CHECK_NOT_IMPLEMENTED(gradient_.sizes_only.empty(), op_.operator_name(),
+                                ": higher derivatives are not implemented");
     const bool create_graph = at::GradMode::is_enabled();
     const at::AutoGradMode enable_grad(true);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

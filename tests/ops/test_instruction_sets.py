@@ -17,6 +17,9 @@ OPERATOR_TESTS = [
     str(Path(__file__).with_name(f"test_{family}.py"))
     for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align", "streaming", *GEMM_CORE)
 ]
+OPERATOR_TESTS += [
+    str(Path(__file__).with_name(f"test_{name}.py")) for name in ("cross_entropy", "adam_w", "top_k_top_p")
+]
 PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
 # The variant is printed by the very process that ran the tests.
 RUN_TESTS = f"import sys, pytest; status = pytest.main(sys.argv[1:]); {PRINT_VARIANT}; sys.exit(status)"
