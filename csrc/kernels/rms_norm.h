@@ -21,6 +21,13 @@ struct RmsNorm {
   float* rstd;  // [rows]
 };
 
+// The norm of norm.x + addend, after that has been rounded into `sum`.
+struct AddRmsNorm {
+  RmsNorm norm;
+  const void* addend;
+  void* sum;
+};
+
 struct RmsNormBackward {
   RmsNormShape shape;
   const void* dy;

@@ -135,5 +135,76 @@ const bool registered =
 
 }  // namespace forward
 
+// Gemma's scale is 1 + gamma, which is not rounded to gamma's dtype.
+namespace gemma {
+
+template <auto kNorm>
+std::tuple<Tensor, Tensor> run(const Tensor& self, const Tensor& gamma, double epsilon) {
+  rstd_shape("npu_gemma_rms_norm", self, gamma);
+  return kNorm(self, gamma.to(compute_dtype(self)) + 1, epsilon);
+}
+
+const bool registered =
+    Operator("npu::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+        .shapes<run<forward::outputs>>()
+        .plain<run<forward::plain>>()
+        .cpu<run<forward::tuned>>()
+        .done();
+
+}  // namespace gemma
+
+// Returns y, rstd and x = x1 + x2. It is the rounded x that is normalised, as in a model that adds first.
+namespace add {
+
+constexpr const char* kOp = "npu_add_rms_norm";
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+
+c10::SymDimVector check(const Tensor& x1, const Tensor& x2, const Tensor& gamma) {
+  c10::SymDimVector shape = rstd_shape(kOp, x1, gamma);
+  check_gradient(kOp, "x2", x2, x1);
+  return shape;
+}
+
+Results outputs(const Tensor& x1, const Tensor& x2, const Tensor& gamma, double /*epsilon*/) {
+  const c10::SymDimVector shape = check(x1, x2, gamma);
+  return {new_output(x1, x1.sym_sizes()), new_output(x1, shape, compute_dtype(x1)), new_output(x1, x1.sym_sizes())};
+}
+
+Results plain(const Tensor& x1, const Tensor& x2, const Tensor& gamma, double epsilon) {
+  check(x1, x2, gamma);
+  const Tensor x = (x1 + x2).contiguous();
+  auto [y, rstd] = forward::plain(x, gamma, epsilon);
+  return {y, rstd, x};
+}
+
+Results tuned(const Tensor& x1, const Tensor& x2, const Tensor& gamma, double epsilon) {
+  const auto dtype = kernel_dtype(x1);
+  if (!dtype || x1.numel() == 0) {
+    return plain(x1, x2, gamma, epsilon);
+  }
+  auto [y, rstd, x] = outputs(x1, x2, gamma, epsilon);
+  const Tensor first = x1.contiguous();
+  const Tensor second = x2.contiguous();
+  const Tensor weight = kernel_gamma(gamma, x1);
+  const kernels::RmsNorm norm{kernel_shape(*dtype, weight, rstd),
+                              static_cast<float>(epsilon),
+                              first.const_data_ptr(),
+                              weight.const_data_ptr(),
+                              y.mutable_data_ptr(),
+                              rstd.mutable_data_ptr<float>()};
+  kernels::launch(kernels::AddRmsNorm{norm, second.const_data_ptr(), x.mutable_data_ptr()});
+  return {y, rstd, x};
+}
+
+const bool registered =
+    Operator(
+        "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)")
+        .shapes<outputs>()
+        .plain<plain>()
+        .cpu<tuned>()
+        .done();
+
+}  // namespace add
+
 }  // namespace
 }  // namespace torch_npu::ops

@@ -1,0 +1,175 @@
+// Each activation is x * w(x), for a weight w that rises from 0 to 1. Its slope is w + x * w'.
+#include "kernels/activation.h"
+
+#include "kernels/cpu/math.h"
+#include "kernels/cpu/outputs.h"
+
+namespace torch_npu::kernels {
+namespace {
+
+struct Weight {
+  Vec value;
+  Vec slope;
+};
+
+// w = sigmoid(u), for u = x * (kLinear + kCubic * x^2). The tanh form is one, since (1 + tanh(t)) / 2 = sigmoid(2t).
+template <Activation kActivation>
+struct Logistic {
+  static constexpr float kLinear = kActivation == Activation::kSilu       ? 1.0F
+                                   : kActivation == Activation::kFastGelu ? 1.702F
+                                                                          : 1.59576912F;
+  static constexpr float kCubic = kActivation == Activation::kGeluTanh ? 0.0713548163F : 0.0F;
+
+  NPU_INLINE static Vec factor(Vec x, float cubic) { return kCubic == 0 ? splat(kLinear) : x * x * cubic + kLinear; }
+  NPU_INLINE static Vec apply(Vec x) { return x / (1.0F + exp_saturating(-(x * factor(x, kCubic)))); }
+
+  // Through e = exp(-|u|), so that 1 - w does not cancel.
+  NPU_INLINE static Weight weight(Vec x) {
+    const Vec e = exp_saturating(-abs(x * factor(x, kCubic)));
+    const Vec upper = 1.0F / (1.0F + e);
+    const Vec lower = e * upper;
+    return {x < 0.0F ? lower : upper, lower * upper * factor(x, 3 * kCubic)};
+  }
+};
+
+// w is the normal distribution function.
+struct Normal {
+  NPU_INLINE static Vec apply(Vec x) { return x * weight(x).value; }
+
+  NPU_INLINE static Weight weight(Vec x) {
+    const Vec bell = exp_saturating(-0.5F * x * x);
+    const Vec tail = 0.5F * bell * scaled_erfc(abs(x) * 0.707106781F);
+    return {x < 0.0F ? tail : 1.0F - tail, bell * 0.398942280F};
+  }
+};
+
+// Calls body(T{}, F{}) with the element type and the activation, which is a GELU or kOther.
+template <Activation kOther, class Body>
+void with_activation(Dtype dtype, Activation activation, const Body& body) {
+  with_element_type(dtype, [&](auto element) {
+    if (activation == Activation::kGelu) {
+      body(element, Normal{});
+    } else if (activation == Activation::kGeluTanh) {
+      body(element, Logistic<Activation::kGeluTanh>{});
+    } else {
+      body(element, Logistic<kOther>{});
+    }
+  });
+}
+
+template <class F>
+constexpr bool kIsSilu = false;
+template <>
+constexpr bool kIsSilu<Logistic<Activation::kSilu>> = true;
+
+// Calls body(row, first column, count). Long rows are cut, since a split along an outer dimension leaves few.
+template <class Body>
+void for_each_piece(int64_t rows, int64_t columns, const Body& body) {
+  constexpr int64_t kPiece = 16384;
+  // An exponential takes several times as long as moving an element.
+  constexpr int64_t kCost = 4;
+  const int64_t pieces = divide_up(columns, kPiece);
+  parallel_for(rows * pieces, kCost * smaller(columns, kPiece), [&](int64_t begin, int64_t end) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t first = piece % pieces * kPiece;
+      body(piece / pieces, first, smaller(columns - first, kPiece));
+    }
+  });
+}
+
+// Where a piece lies: in x, and in the tensors of half its size.
+struct Offsets {
+  Offsets(const GatedShape& shape, int64_t row, int64_t first)
+      : half(row * shape.columns + first),
+        gate(half + (row + (shape.gate_first ? 0 : 1)) * shape.columns),
+        value(half + (row + (shape.gate_first ? 1 : 0)) * shape.columns) {}
+
+  int64_t half;
+  int64_t gate;
+  int64_t value;
+};
+
+}  // namespace
+
+template <>
+void run<kIsa>(const Activate& task) {
+  with_activation<Activation::kFastGelu>(task.dtype, task.activation, [&]<class T, class F>(T, F) {
+    const T* x = static_cast<const T*>(task.x);
+    T* out = static_cast<T*>(task.out);
+    if (task.dy == nullptr) {
+      return parallel_map(task.count, out, [](Vec v) { return F::apply(v); }, x);
+    }
+    const auto backward = [](Vec dy, Vec v) {
+      const Weight w = F::weight(v);
+      return dy * (w.value + v * w.slope);
+    };
+    parallel_map(task.count, out, backward, static_cast<const T*>(task.dy), x);
+  });
+}
+
+template <>
+void run<kIsa>(const Gated& task) {
+  const GatedShape& shape = task.shape;
+  const int64_t total = shape.rows * shape.columns;
+  with_activation<Activation::kSilu>(shape.dtype, shape.activation, [&]<class T, class F>(T, F) {
+    for_each_piece(shape.rows, shape.columns, [&](int64_t row, int64_t first, int64_t n) {
+      const Offsets at(shape, row, first);
+      const T* gate = static_cast<const T*>(task.x) + at.gate;
+      const T* value = static_cast<const T*>(task.x) + at.value;
+      const Output<T> y = Output<T>(task.y, total) + at.half;
+      if (kIsSilu<F> || task.activated == nullptr) {
+        return map(n, y, [](Vec g, Vec v) { return F::apply(g) * v; }, gate, value);
+      }
+      fill_each(n, {y, Output<T>(task.activated, total) + at.half}, [=](int64_t i, int64_t count) {
+        const Vec activated = F::apply(load(gate + i, count));
+        return Vecs<2>{{activated * load(value + i, count), activated}};
+      });
+    });
+  });
+}
+
+template <>
+void run<kIsa>(const GatedBackward& task) {
+  const GatedShape& shape = task.shape;
+  with_activation<Activation::kSilu>(shape.dtype, shape.activation, [&]<class T, class F>(T, F) {
+    const Output<T> dx(task.dx, 2 * shape.rows * shape.columns);
+    for_each_piece(shape.rows, shape.columns, [&](int64_t row, int64_t first, int64_t n) {
+      const Offsets at(shape, row, first);
+      const T* gate = static_cast<const T*>(task.x) + at.gate;
+      const T* value = static_cast<const T*>(task.x) + at.value;
+      const T* dy = static_cast<const T*>(task.dy) + at.half;
+      const T* saved = kIsSilu<F> ? nullptr : static_cast<const T*>(task.activated) + at.half;
+      fill_each(n, {dx + at.gate, dx + at.value}, [=](int64_t i, int64_t count) {
+        const Vec g = load(gate + i, count);
+        const Vec grad = load(dy + i, count);
+        const Weight w = F::weight(g);
+        const Vec activated = kIsSilu<F> ? g * w.value : load(saved + i, count);
+        return Vecs<2>{{grad * load(value + i, count) * (w.value + g * w.slope), grad * activated}};
+      });
+    });
+  });
+}
+
+template <>
+void run<kIsa>(const ClippedSwiglu& task) {
+  const auto f = [alpha = task.alpha, limit = task.limit, bias = task.bias](Vec gate, Vec value) {
+    const Vec g = at_most(gate, limit);
+    return g / (1.0F + exp_saturating(-alpha * g)) * (at_most(at_least(value, -limit), limit) + bias);
+  };
+  const int64_t columns = task.columns;
+  with_element_type(task.dtype, [&]<class T>(T) {
+    for_each_piece(task.rows, columns, [&](int64_t row, int64_t first, int64_t n) {
+      const T* x = static_cast<const T*>(task.x) + 2 * row * columns;
+      const Output<T> y = Output<T>(task.y, task.rows * columns) + (row * columns + first);
+      if (!task.interleaved) {
+        return map(n, y, f, x + first, x + columns + first);
+      }
+      fill(n, y, [=](int64_t i, int64_t count) {
+        const Vecs<2> pair = load_unzipped(x + 2 * (first + i), count);
+        return f(pair.of[0], pair.of[1]);
+      });
+    });
+  });
+}
+
+}  // namespace torch_npu::kernels

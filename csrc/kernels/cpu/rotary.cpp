@@ -1,0 +1,154 @@
+#include "kernels/rotary.h"
+
+#include "kernels/cpu/outputs.h"
+
+namespace torch_npu::kernels {
+namespace {
+
+struct SwapNeighbours {
+  static constexpr int lane(int i) { return i + 1 - i % 2 * 2; }
+};
+
+template <Pairing kPairing, bool kTransposed, class T, class Table>
+NPU_INLINE void turn_row(int64_t width, const T* x, const Table* cos, const Table* sin, Output<T> y) {
+  if constexpr (kPairing == Pairing::kNeighbours) {
+    const auto swap = [](Vec v) { return shuffle<SwapNeighbours>(v, v); };
+    const Vec signs = from_lanes([](int64_t i) { return i % 2 == 0 ? -1.0F : 1.0F; });
+    fill_each(width, {y}, [=](int64_t i, int64_t count) {
+      const Vec v = load(x + i, count);
+      const Vec s = load(sin + i, count) * signs;
+      return Vecs<1>{{v * load(cos + i, count) + (kTransposed ? swap(v) * swap(s) : swap(v) * s)}};
+    });
+  } else {
+    const int64_t half = width / 2;
+    fill_each(half, {y, y + half}, [=](int64_t i, int64_t count) {
+      const auto halves = [=](const auto* row) { return Vecs<2>{{load(row + i, count), load(row + half + i, count)}}; };
+      const auto [x1, x2] = (kPairing == Pairing::kUnzipped ? load_unzipped(x + 2 * i, count) : halves(x)).of;
+      const auto [c1, c2] = halves(cos).of;
+      const auto [s1, s2] = halves(sin).of;
+      return kTransposed ? Vecs<2>{{x1 * c1 + x2 * s2, x2 * c2 - x1 * s1}}
+                         : Vecs<2>{{x1 * c1 - x2 * s1, x2 * c2 + x1 * s2}};
+    });
+  }
+}
+
+// Rewriting a line that has just been read costs no extra traffic, so only a separate output is streamed.
+template <class T>
+Output<T> output_for(const void* x, void* y, int64_t elements) {
+  return Output<T>(y, x == y ? 0 : elements);
+}
+
+template <Pairing kPairing, bool kTransposed, class T>
+void turn_rows(const Rotary& task) {
+  int64_t rows = 1;
+  for (const Rotary::Dim& dim : task.dims) {
+    rows *= dim.size;
+  }
+  parallel_for(rows, task.width, [&](int64_t begin, int64_t end) {
+    const int64_t width = task.width;
+    const Rotary::Dim inner = task.dims[Rotary::kDims - 1];
+    for (int64_t row = begin; row < end;) {
+      const T* x = static_cast<const T*>(task.x);
+      const T* cos = static_cast<const T*>(task.cos);
+      const T* sin = static_cast<const T*>(task.sin);
+      Output<T> y = output_for<T>(task.x, task.y, rows * width);
+      for (int64_t d = Rotary::kDims - 1, rest = row; rest > 0; --d) {
+        const Rotary::Dim& dim = task.dims[d];
+        const int64_t index = rest % dim.size;
+        rest /= dim.size;
+        x += index * dim.x;
+        cos += index * dim.cos;
+        sin += index * dim.sin;
+        y = y + index * dim.y;
+      }
+      const int64_t run = smaller(end - row, inner.size - row % inner.size);
+      for (int64_t i = 0; i < run; ++i) {
+        turn_row<kPairing, kTransposed>(width, x + i * inner.x, cos + i * inner.cos, sin + i * inner.sin,
+                                        y + i * inner.y);
+      }
+      row += run;
+    }
+  });
+}
+
+// Expands the cosines or the sines of a token to one for each element. `table` has room for two vectors more.
+template <Pairing kPairing, class Cache>
+NPU_INLINE void expand_angles(const CachedRotary& task, int64_t token, const Cache* cache, float* table) {
+  const int64_t half = task.width / 2;
+  for_each_vector(half, [&](int64_t i, int64_t count) {
+    const auto along = [&](int64_t axis) {
+      return load(cache + task.positions[axis * task.tokens + token] * task.width + i, count);
+    };
+    Vec v = along(0);
+    for (int64_t axis = 1; axis < task.axes; ++axis) {
+      v = load(task.axis_of_pair + i, count) == static_cast<float>(axis) ? along(axis) : v;
+    }
+    if constexpr (kPairing == Pairing::kNeighbours) {
+      store(table + 2 * i, shuffle<Zip<0>>(v, v));
+      store(table + 2 * i + kLanes, shuffle<Zip<1>>(v, v));
+    } else {
+      store(table + i, v, count);
+      store(table + half + i, v, count);
+    }
+  });
+}
+
+template <Pairing kPairing, class T>
+void turn_tokens(const CachedRotary& task) {
+  const int64_t table_length = task.width + 2 * kLanes;
+  const PerThread<float> tables(task.tokens, 2 * table_length);
+  const int64_t cost = (task.operands[0].count + task.operands[1].count) * task.head_size;
+  parallel_for(task.tokens, cost, [&](int64_t begin, int64_t end) {
+    const int64_t width = task.width;
+    const int64_t head_size = task.head_size;
+    float* cos = tables.mine();
+    float* sin = cos + table_length;
+    for (int64_t token = begin; token < end; ++token) {
+      const auto expand = [&](const auto* cache) {
+        expand_angles<kPairing>(task, token, cache, cos);
+        expand_angles<kPairing>(task, token, cache + width / 2, sin);
+      };
+      task.float_cache ? expand(static_cast<const float*>(task.cache)) : expand(static_cast<const T*>(task.cache));
+      for (const CachedRotary::Heads heads : task.operands) {
+        const bool in_place = heads.x == heads.y;
+        const Output<T> out = output_for<T>(heads.x, heads.y, task.tokens * heads.count * head_size);
+        for (int64_t head = 0; head < heads.count; ++head) {
+          const int64_t offset = token * heads.token_stride + head * heads.head_stride;
+          const T* x = static_cast<const T*>(heads.x) + offset;
+          const Output<T> y = out + (in_place ? offset : (token * heads.count + head) * head_size);
+          turn_row<kPairing, false>(width, x, cos, sin, y);
+          if (!in_place && width < head_size) {
+            std::memcpy(y.data + width, x + width, (head_size - width) * sizeof(T));
+          }
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void run<kIsa>(const Rotary& task) {
+  using enum Pairing;
+  with_element_type(task.dtype, [&]<class T>(T) {
+    switch (task.pairing) {
+      case kHalves:
+        return task.transposed ? turn_rows<kHalves, true, T>(task) : turn_rows<kHalves, false, T>(task);
+      case kNeighbours:
+        return task.transposed ? turn_rows<kNeighbours, true, T>(task) : turn_rows<kNeighbours, false, T>(task);
+      case kUnzipped:
+        return turn_rows<kUnzipped, false, T>(task);
+    }
+  });
+}
+
+template <>
+void run<kIsa>(const CachedRotary& task) {
+  using enum Pairing;
+  with_element_type(task.dtype, [&]<class T>(T) {
+    task.pairing == kHalves ? turn_tokens<kHalves, T>(task) : turn_tokens<kNeighbours, T>(task);
+  });
+}
+
+}  // namespace torch_npu::kernels

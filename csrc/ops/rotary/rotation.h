@@ -1,0 +1,45 @@
+// What the rotary operators share:  y = x * cos + quarter_turn(x) * sin, over the last dimension.
+#pragma once
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/stack.h>
+
+#include "kernels/rotary.h"
+#include "ops/common.h"
+
+namespace torch_npu::ops::rotary {
+
+using kernels::Pairing;
+
+// Each pair (x1, x2) becomes (-x2, x1). The pairs are halves or neighbours.
+inline Tensor quarter_turn(const Tensor& x, Pairing pairing) {
+  const c10::SymInt half = x.sym_size(-1) / 2;
+  const int64_t dim = pairing == Pairing::kHalves ? -2 : -1;
+  const Tensor pairs = dim == -2 ? x.unflatten_symint(-1, {2, half}) : x.unflatten_symint(-1, {half, 2});
+  return at::stack({-pairs.select(dim, 1), pairs.select(dim, 0)}, dim).flatten(-2);
+}
+
+// In x's compute dtype.
+inline Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, Pairing pairing) {
+  const Tensor wide = widen(x);
+  return wide * cos.to(wide.scalar_type()) + quarter_turn(wide, pairing) * sin.to(wide.scalar_type());
+}
+
+inline void check_key_dtype(const char* op, const Tensor& query, const Tensor& key) {
+  TORCH_CHECK(key.scalar_type() == query.scalar_type(), op, ": expected key to be ", query.scalar_type(),
+              " as query is, but got ", key.scalar_type());
+}
+
+// An element that is reached twice would be turned twice.
+inline void check_turnable_in_place(const char* op, const Tensor& query, const Tensor& key) {
+  const at::MemOverlapStatus shared = at::get_overlap_status(query, key);
+  TORCH_CHECK(query.numel() == 0 || (shared != at::MemOverlapStatus::Full && shared != at::MemOverlapStatus::Partial),
+              op, ": expected query and key, which are written in place, not to overlap, but they share memory");
+  for (const Tensor* tensor : {&query, &key}) {
+    TORCH_CHECK(tensor->numel() == 0 || at::has_internal_overlap(*tensor) != at::MemOverlap::Yes, op,
+                ": expected query and key, which are written in place, not to be expanded, but got strides ",
+                tensor->strides());
+  }
+}
+
+}  // namespace torch_npu::ops::rotary
