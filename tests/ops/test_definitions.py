@@ -228,7 +228,8 @@ def outcome(function, args, device="cpu"):
     *args, keywords = args if isinstance(args[-1], dict) else (*args, {})
     args, values = to_device(map_tensors(torch.clone, [args, list(keywords.values())]), device)
     results = function(*args, **dict(zip(keywords, values, strict=True)))
-    results = [result for result in results if not isinstance(result, int)] if isinstance(results, tuple) else [results]
+    results = results if isinstance(results, tuple | list) else [results]
+    results = [result for result in results if not isinstance(result, int)]
     return [*results, *(arg for arg in args + values if isinstance(arg, torch.Tensor))]
 
 

@@ -1,103 +1,22 @@
-// The output is cut into blocks, each of which one thread computes alone. Every element is summed in the same order
-// whatever the cut, so results do not depend on the thread count.
-#include "kernels/cpu/gemm_core.h"
+// The threads get equal numbers of equal blocks.
+#include "kernels/cpu/gemm_blocks.h"
 
 namespace torch_npu::kernels {
-namespace {
-
-// A tile's rows of a stay in the first-level cache at this depth, beside the columns of b that stream through it.
-constexpr int64_t kDepth = 256;
-using OperandPanel = Panel<std::integral_constant<int64_t, padded_stride(kDepth)>>;
-
-// A right panel this wide takes 200 KiB, and stays in the second-level cache while each strip of a passes over it.
-constexpr int64_t kPanelColumns = 192;
-
-// Each block widens its own share of a and b. At this size that is 2% of its time, and its sums take 2 MiB.
-constexpr int64_t kMaxBlockRows = 600;
-constexpr int64_t kMaxBlockColumns = 5 * kPanelColumns;
-
-class Grid {
- public:
-  // Adds cuts, each time across the longer side, until the threads get equal shares or the blocks are small.
-  explicit Grid(const Gemm& task)
-      : m_(task.m), n_(task.n), down_(divide_up(m_, kMaxBlockRows)), across_(divide_up(n_, kMaxBlockColumns)) {
-    const int64_t threads = thread_count();
-    const auto uneven = [&](int64_t blocks) { return 16 * (round_up(blocks, threads) - blocks) > blocks; };
-    while (uneven(task.batch * count()) && larger(m_ / down_, n_ / across_) > 64) {
-      ++(m_ / down_ > n_ / across_ ? down_ : across_);
-    }
-  }
-
-  int64_t count() const { return down_ * across_; }
-  int64_t max_rows() const { return divide_up(divide_up(m_, kTileRows), down_) * kTileRows; }
-  int64_t max_columns() const { return divide_up(divide_up(n_, kTileColumns), across_) * kTileColumns; }
-
-  Block block(int64_t index) const {
-    const int64_t row = index % down_;
-    const int64_t column = index / down_;
-    const int64_t first_row = cut(m_, kTileRows, row, down_);
-    const int64_t first_column = cut(n_, kTileColumns, column, across_);
-    return {first_row, cut(m_, kTileRows, row + 1, down_) - first_row, first_column,
-            cut(n_, kTileColumns, column + 1, across_) - first_column};
-  }
-
- private:
-  static int64_t cut(int64_t size, int64_t tile, int64_t part, int64_t parts) {
-    return smaller(size, divide_up(size, tile) * part / parts * tile);
-  }
-
-  int64_t m_;
-  int64_t n_;
-  int64_t down_;
-  int64_t across_;
-};
-
-struct Workspace {
-  OperandPanel left;
-  OperandPanel right;
-  Panel<> sums;
-};
-
-template <class T>
-void multiply_block(const Gemm& task, int64_t index, const Block block, const Workspace space) {
-  const Lines<T> a(task.a, index);
-  const Lines<T> b(task.b, index);
-  // Equal steps, so that no last one is too shallow to pay for its pass over the sums.
-  const int64_t step = round_up(divide_up(task.k, divide_up(task.k, kDepth)), kRun);
-  for (int64_t p = 0; p < task.k; p += step) {
-    const int64_t depth = smaller(step, task.k - p);
-    widen_left(a, {block.first_row, block.rows, p, depth}, space.left);
-    for (int64_t j = 0; j < block.columns; j += kPanelColumns) {
-      const int64_t columns = smaller(kPanelColumns, block.columns - j);
-      widen_right(b, {p, depth, block.first_column + j, columns}, space.right);
-      for (int64_t i = 0; i < block.rows; i += kTileRows) {
-        const int64_t rows = smaller(kTileRows, block.rows - i);
-        const Panel<> sums{task.k > kDepth ? space.sums.row(i) + j : space.sums.data, space.sums.stride};
-        multiply_strip(space.left.from(i), space.right, {rows, columns, depth}, sums, /*add=*/p > 0);
-        if (p + depth == task.k) {
-          finish_block<T>(task, index, {block.first_row + i, rows, block.first_column + j, columns}, sums);
-        }
-      }
-    }
-  }
-}
-
-}  // namespace
 
 template <>
 void run<kIsa>(const Gemm& task) {
-  const Grid grid(task);
+  const int64_t threads = thread_count();
+  const auto uneven = [&](int64_t blocks) { return 16 * (round_up(blocks, threads) - blocks) > blocks; };
+  const Grid grid(task, [&](int64_t count) { return uneven(task.batch * count); });
   const int64_t blocks = task.batch * grid.count();
-  const int64_t sums_stride = padded_stride(grid.max_columns());
-  const PerThread<float> left(blocks, grid.max_rows() * padded_stride(kDepth));
-  const PerThread<float> right(blocks, smaller(kPanelColumns, grid.max_columns()) * padded_stride(kDepth));
-  const PerThread<float> sums(blocks, (task.k > kDepth ? grid.max_rows() : kTileRows) * sums_stride);
+  const Workspaces spaces(blocks, grid.max_rows(), grid.max_columns(), task.k);
   const int64_t cost = grid.max_rows() * grid.max_columns() * task.k / kProductsPerElement;
   with_element_type(task.dtype, [&]<class T>(T) {
     parallel_for(blocks, cost, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        multiply_block<T>(task, i / grid.count(), grid.block(i % grid.count()),
-                          {{left.mine(), {}}, {right.mine(), {}}, {sums.mine(), sums_stride}});
+        const int64_t index = i / grid.count();
+        multiply_block<T>(task, index, grid.block(i % grid.count()), spaces.mine(),
+                          [&](const Block& part, Panel<> sums) { finish_block<T>(task, index, part, sums); });
       }
     });
   });

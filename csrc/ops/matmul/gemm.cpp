@@ -10,18 +10,9 @@ constexpr int64_t kThinRows = kernels::ThinGemm::kMaxRows;
 
 bool is_unit(const Tensor& matrix, int64_t dim) { return matrix.stride(dim) == 1 || matrix.size(dim) == 1; }
 
-Tensor with_lines(const Tensor& matrix) {
-  return is_unit(matrix, -1) || is_unit(matrix, -2) ? matrix : matrix.contiguous();
-}
-
 kernels::Matrix describe(const Tensor& matrix, bool transposed) {
   return {matrix.const_data_ptr(), transposed, matrix.dim() == 3 ? matrix.stride(0) : 0,
           matrix.stride(transposed ? -1 : -2)};
-}
-
-// A single column is read as one long line.
-kernels::Matrix describe(const Tensor& matrix) {
-  return describe(matrix, is_unit(matrix, -2) && (!is_unit(matrix, -1) || matrix.size(-1) == 1));
 }
 
 c10::DimVector product_shape(const Tensor& a, int64_t n) {
@@ -31,6 +22,15 @@ c10::DimVector product_shape(const Tensor& a, int64_t n) {
 }
 
 }  // namespace
+
+Tensor with_lines(const Tensor& matrix) {
+  return is_unit(matrix, -1) || is_unit(matrix, -2) ? matrix : matrix.contiguous();
+}
+
+// A single column is read as one long line.
+kernels::Matrix describe(const Tensor& matrix) {
+  return describe(matrix, is_unit(matrix, -2) && (!is_unit(matrix, -1) || matrix.size(-1) == 1));
+}
 
 bool has_native_products(at::ScalarType dtype) {
   const kernels::Processor& processor = kernels::processor();

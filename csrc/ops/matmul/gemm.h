@@ -13,6 +13,12 @@ struct Affine {
   at::Scalar alpha = 1;
 };
 
+// The matrix itself if its rows or its columns are dense, and otherwise a copy.
+Tensor with_lines(const Tensor& matrix);
+
+// Such a matrix, or batch of them, as the kernels see it.
+kernels::Matrix describe(const Tensor& matrix);
+
 // Whether PyTorch's products and convolutions use instructions made for this half type, and so beat widening.
 bool has_native_products(at::ScalarType dtype);
 

@@ -1,0 +1,322 @@
+// Sorting tokens by expert, and back. With k experts a token, slot t * k + j is token t's j-th choice, and
+// sorted_indices gives each slot's place in a stable sort by expert:
+//   permute:    permuted[sorted_indices[t * k + j]] = tokens[t]
+//   unpermute:  tokens[t] = the sum over j of probs[t, j] * permuted[sorted_indices[t * k + j]]
+// `permuted` may be cut short, which drops the slots past its end.
+#include "ops/moe/rows.h"
+#include "ops/operator.h"
+
+namespace torch_npu::ops::moe {
+namespace {
+
+using c10::SymInt;
+using Pair = std::tuple<Tensor, Tensor>;
+using RestoreShape = at::OptionalIntArrayRef;  // only padded mode would read it
+
+void check_unpadded(const char* op, bool padded_mode) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!padded_mode, op, ": padded_mode=True is not implemented, here or on the chip");
+}
+
+void check_rows(const char* op, const char* name, const Tensor& rows) {
+  check_rank(op, name, rows, 2);
+  check_floating(op, name, rows);
+  check_count(op, "the number of rows", rows.sym_size(0));
+}
+
+// Checks the expert ids of the tokens, and returns k.
+SymInt choices(const char* op, const Tensor& tokens, const Tensor& indices) {
+  check_rank(op, "tokens", tokens, 2);
+  check_rank(op, "indices", indices, 1, 2);
+  check_indices(op, "indices", indices);
+  TORCH_CHECK(indices.sym_size(0) == tokens.sym_size(0), op, ": expected indices to have a row for each of ",
+              tokens.sym_size(0), " tokens, but got shape ", indices.sym_sizes());
+  return indices.dim() == 1 ? 1 : indices.sym_size(1);
+}
+
+// -1 is how npu_moe_init_routing_v2 marks a dropped slot.
+Routes read_routes(const char* op, const Tensor& sorted_indices, int64_t tokens, int64_t k, int64_t rows) {
+  return {tokens, k, read_indices(op, "sorted_indices", sorted_indices, -1, std::max(rows, tokens * k) - 1), rows};
+}
+
+// Checks the slots that unpermuting reads, and returns the number of tokens.
+SymInt token_count(const char* op, const Tensor& sorted_indices, const Tensor& probs) {
+  check_rank(op, "sorted_indices", sorted_indices, 1);
+  check_indices(op, "sorted_indices", sorted_indices);
+  if (!probs.defined()) {
+    return sorted_indices.sym_size(0);
+  }
+  check_rank(op, "probs", probs, 2);
+  check_floating(op, "probs", probs);
+  check_shape(op, "sorted_indices", sorted_indices, {probs.sym_numel()});
+  return probs.sym_size(0);
+}
+
+Routes read_routes(const char* op, const Tensor& sorted_indices, const Tensor& probs, int64_t rows) {
+  return probs.defined() ? read_routes(op, sorted_indices, probs.size(0), probs.size(1), rows)
+                         : read_routes(op, sorted_indices, sorted_indices.size(0), 1, rows);
+}
+
+// The backward operators have two spellings: the first takes the forward's tensors, and the second only their sizes.
+namespace permute_grad {
+
+constexpr const char* kOp = "npu_moe_token_permute_grad";
+constexpr const char* kOpV2 = "npu_moe_token_permute_grad_v2";
+
+void check_slots(const char* op, const Tensor& grad, const Tensor& sorted_indices, const SymInt& tokens,
+                 const SymInt& k, bool padded_mode) {
+  check_unpadded(op, padded_mode);
+  check_rows(op, "grad_permuted_tokens", grad);
+  check_indices(op, "sorted_indices", sorted_indices);
+  check_count(op, "the number of tokens", tokens);
+  check_count(op, "the number of experts for a token", k);
+  check_shape(op, "sorted_indices", sorted_indices, {tokens * k});
+  check_output_size(op, {tokens, grad.sym_size(1)});
+}
+
+SymInt check(const Tensor& tokens, const Tensor& grad, const Tensor& indices, const Tensor& sorted_indices,
+             bool padded_mode) {
+  SymInt k = choices(kOp, tokens, indices);
+  check_floating(kOp, "tokens", tokens);
+  check_slots(kOp, grad, sorted_indices, tokens.sym_size(0), k, padded_mode);
+  check_shape(kOp, "grad_permuted_tokens", grad, {grad.sym_size(0), tokens.sym_size(1)});
+  return k;
+}
+
+Tensor output(const Tensor& tokens, const Tensor& grad, const Tensor& indices, const Tensor& sorted_indices,
+              bool padded_mode) {
+  check(tokens, grad, indices, sorted_indices, padded_mode);
+  return new_output(tokens, tokens.sym_sizes());
+}
+
+template <Path kPath>
+Tensor compute(const Tensor& tokens, const Tensor& grad, const Tensor& indices, const Tensor& sorted_indices,
+               bool padded_mode) {
+  const int64_t k = check(tokens, grad, indices, sorted_indices, padded_mode).expect_int();
+  const Routes routes = read_routes(kOp, sorted_indices, tokens.size(0), k, grad.size(0));
+  return combine_rows(kPath, grad, routes).to(tokens.scalar_type());
+}
+
+Tensor output_v2(const Tensor& grad, const Tensor& sorted_indices, int64_t tokens, at::ScalarType dtype, int64_t k,
+                 bool padded_mode) {
+  check_slots(kOpV2, grad, sorted_indices, tokens, k, padded_mode);
+  return new_output(grad, {tokens, grad.sym_size(1)}, dtype);
+}
+
+template <Path kPath>
+Tensor compute_v2(const Tensor& grad, const Tensor& sorted_indices, int64_t tokens, at::ScalarType dtype, int64_t k,
+                  bool padded_mode) {
+  check_slots(kOpV2, grad, sorted_indices, tokens, k, padded_mode);
+  return combine_rows(kPath, grad, read_routes(kOpV2, sorted_indices, tokens, k, grad.size(0))).to(dtype);
+}
+
+const bool registered = Operator(
+                            "npu::npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, "
+                            "Tensor indices, Tensor sorted_indices, bool padded_mode=False) -> Tensor")
+                            .shapes<output>()
+                            .plain<compute<Path::kPlain>>()
+                            .cpu<compute<Path::kTuned>>()
+                            .done({.arguments = {1}});
+
+const bool registered_v2 =
+    Operator(
+        "npu::npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, int tokens_size_0, "
+        "ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor")
+        .shapes<output_v2>()
+        .plain<compute_v2<Path::kPlain>>()
+        .cpu<compute_v2<Path::kTuned>>()
+        .done({.arguments = {0}});
+
+}  // namespace permute_grad
+
+namespace permute {
+
+constexpr const char* kOp = "npu_moe_token_permute";
+
+// A positive num_out_tokens is the most rows to keep, and a negative one the number to drop.
+SymInt row_count(const Tensor& tokens, const Tensor& indices, std::optional<int64_t> num_out_tokens, bool padded_mode) {
+  check_unpadded(kOp, padded_mode);
+  choices(kOp, tokens, indices);
+  const SymInt slots = indices.sym_numel();
+  const int64_t limit = num_out_tokens.value_or(0);
+  TORCH_CHECK(limit >= -INT32_MAX && (limit >= 0 || slots + limit >= 0), kOp,
+              ": expected num_out_tokens to drop at most ", slots, " rows, but got ", limit);
+  SymInt rows = limit > 0 ? slots.min(limit) : slots + limit;
+  check_output_size(kOp, {rows, tokens.sym_size(1)});
+  return rows;
+}
+
+Pair outputs(const Tensor& tokens, const Tensor& indices, std::optional<int64_t> num_out_tokens, bool padded_mode) {
+  const SymInt rows = row_count(tokens, indices, num_out_tokens, padded_mode);
+  return {new_output(tokens, {rows, tokens.sym_size(1)}), new_output(tokens, {indices.sym_numel()}, at::kInt)};
+}
+
+// The ids are only compared, so any value will do.
+template <Path kPath>
+Pair compute(const Tensor& tokens, const Tensor& indices, std::optional<int64_t> num_out_tokens, bool padded_mode) {
+  const int64_t rows = row_count(tokens, indices, num_out_tokens, padded_mode).expect_int();
+  Indices ranks = stable_ranks(read_indices(indices));
+  const Tensor sorted_indices = index_tensor(ranks, tokens, at::kInt);
+  const Routes routes(tokens.size(0), indices.dim() == 1 ? 1 : indices.size(1), std::move(ranks), rows);
+  return {spread_rows(kPath, tokens, routes), sorted_indices};
+}
+
+// The tokens are not kept, and stand-ins without memory take their place. Sorting the ids again costs next to
+// nothing, and unlike a saved result it leaves this formula differentiable.
+std::vector<Tensor> gradient(const Backward& saved) {
+  static const auto forward = find_operator<decltype(outputs)>("npu::npu_moe_token_permute");
+  static const auto backward = find_operator<decltype(permute_grad::output)>("npu::npu_moe_token_permute_grad");
+  const Tensor& grad = saved.grads[0];
+  const Tensor& indices = saved.arguments[1].toTensor();
+  const Tensor tokens = new_output(grad, {}).expand_symint({indices.sym_size(0), grad.sym_size(1)});
+  const Tensor sorted_indices = std::get<1>(forward.call(tokens.narrow(1, 0, 0), indices, std::nullopt, false));
+  return {backward.call(tokens, grad, indices, sorted_indices, false)};
+}
+
+const bool registered = Operator(
+                            "npu::npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, "
+                            "bool padded_mode=False) -> (Tensor, Tensor)")
+                            .shapes<outputs>()
+                            .plain<compute<Path::kPlain>>()
+                            .cpu<compute<Path::kTuned>>()
+                            .done({.arguments = {0}, .formula = gradient, .sizes_only = {0}});
+
+}  // namespace permute
+
+namespace unpermute_grad {
+
+struct Problem {
+  const char* op;
+  Tensor grad;
+  Tensor sorted_indices;
+  Tensor probs;     // may be undefined
+  Tensor permuted;  // likewise, if probs is
+  SymInt rows;
+  at::ScalarType dtype;
+  bool padded_mode;
+
+  void check() const {
+    check_unpadded(op, padded_mode);
+    check_rows(op, "grad_unpermuted_tokens", grad);
+    check_shape(op, "grad_unpermuted_tokens", grad, {token_count(op, sorted_indices, probs), grad.sym_size(1)});
+    check_count(op, "the number of permuted tokens", rows);
+    check_output_size(op, {rows, grad.sym_size(1)});
+    TORCH_CHECK(permuted.defined() || !probs.defined(), op, ": expected permuted_tokens beside probs, but got None");
+    if (permuted.defined()) {
+      check_shape(op, "permuted_tokens", permuted, {rows, grad.sym_size(1)});
+      TORCH_CHECK(permuted.scalar_type() == grad.scalar_type(), op, ": expected permuted_tokens to be ",
+                  grad.scalar_type(), " like the gradient, but got ", permuted.scalar_type());
+    }
+  }
+
+  // Without probs, the second is a scalar.
+  Pair outputs() const {
+    check();
+    return {new_output(grad, {rows, grad.sym_size(1)}, dtype),
+            probs.defined() ? new_output(probs, probs.sym_sizes()) : new_output(grad, {})};
+  }
+
+  template <Path kPath>
+  Pair compute() const {
+    check();
+    const Routes routes = read_routes(op, sorted_indices, probs, rows.expect_int());
+    const auto [dpermuted, dprobs] = combine_rows_backward(kPath, grad, routes, permuted, probs);
+    return {dpermuted.to(dtype), probs.defined() ? dprobs : grad.new_zeros({})};
+  }
+};
+
+template <auto kMember>
+Pair from_tensors(const Tensor& permuted, const Tensor& grad, const Tensor& sorted_indices, const OptionalTensor& probs,
+                  bool padded_mode, RestoreShape /*restore_shape*/) {
+  constexpr const char* kOp = "npu_moe_token_unpermute_grad";
+  check_rank(kOp, "permuted_tokens", permuted, 2);
+  const Problem problem{kOp,
+                        grad,
+                        sorted_indices,
+                        probs.value_or(Tensor()),
+                        permuted,
+                        permuted.sym_size(0),
+                        permuted.scalar_type(),
+                        padded_mode};
+  return (problem.*kMember)();
+}
+
+template <auto kMember>
+Pair from_sizes(const Tensor& grad, const Tensor& sorted_indices, int64_t rows, at::ScalarType dtype,
+                const OptionalTensor& probs, bool padded_mode, RestoreShape /*restore_shape*/,
+                const OptionalTensor& permuted) {
+  constexpr const char* kOp = "npu_moe_token_unpermute_grad_v2";
+  const Problem problem{kOp,  grad,  sorted_indices, probs.value_or(Tensor()), permuted.value_or(Tensor()),
+                        rows, dtype, padded_mode};
+  return (problem.*kMember)();
+}
+
+const bool registered =
+    Operator(
+        "npu::npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, "
+        "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None) "
+        "-> (Tensor, Tensor)")
+        .shapes<from_tensors<&Problem::outputs>>()
+        .plain<from_tensors<&Problem::compute<Path::kPlain>>>()
+        .cpu<from_tensors<&Problem::compute<Path::kTuned>>>()
+        .done({.arguments = {0, 1, 3}, .results = {0, 1}});
+
+const bool registered_v2 =
+    Operator(
+        "npu::npu_moe_token_unpermute_grad_v2(Tensor grad_unpermuted_tokens, Tensor sorted_indices, "
+        "int permuted_tokens_size_0, ScalarType permuted_tokens_dtype, Tensor? probs=None, bool padded_mode=False, "
+        "int[]? restore_shape=None, Tensor? permuted_tokens=None) -> (Tensor, Tensor)")
+        .shapes<from_sizes<&Problem::outputs>>()
+        .plain<from_sizes<&Problem::compute<Path::kPlain>>>()
+        .cpu<from_sizes<&Problem::compute<Path::kTuned>>>()
+        .done({.arguments = {0, 4, 7}, .results = {0, 1}});
+
+}  // namespace unpermute_grad
+
+namespace unpermute {
+
+constexpr const char* kOp = "npu_moe_token_unpermute";
+
+SymInt check(const Tensor& permuted, const Tensor& sorted_indices, const Tensor& probs, bool padded_mode) {
+  check_unpadded(kOp, padded_mode);
+  check_rows(kOp, "permuted_tokens", permuted);
+  SymInt tokens = token_count(kOp, sorted_indices, probs);
+  check_output_size(kOp, {tokens, permuted.sym_size(1)});
+  return tokens;
+}
+
+Tensor output(const Tensor& permuted, const Tensor& sorted_indices, const OptionalTensor& probs, bool padded_mode,
+              RestoreShape /*restore_shape*/) {
+  const SymInt tokens = check(permuted, sorted_indices, probs.value_or(Tensor()), padded_mode);
+  return new_output(permuted, {tokens, permuted.sym_size(1)});
+}
+
+template <Path kPath>
+Tensor compute(const Tensor& permuted, const Tensor& sorted_indices, const OptionalTensor& probs, bool padded_mode,
+               RestoreShape /*restore_shape*/) {
+  const Tensor weights = probs.value_or(Tensor());
+  check(permuted, sorted_indices, weights, padded_mode);
+  return combine_rows(kPath, permuted, read_routes(kOp, sorted_indices, weights, permuted.size(0)), {weights});
+}
+
+std::vector<Tensor> gradient(const Backward& saved) {
+  using Signature = Pair(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&, bool, RestoreShape);
+  static const auto op = find_operator<Signature>("npu::npu_moe_token_unpermute_grad");
+  const auto probs = saved.arguments[2].toOptional<Tensor>();
+  const auto [dpermuted, dprobs] =
+      op.call(saved.arguments[0].toTensor(), saved.grads[0], saved.arguments[1].toTensor(), probs, false, std::nullopt);
+  return {dpermuted, probs ? dprobs : Tensor()};
+}
+
+const bool registered =
+    Operator(
+        "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
+        "bool padded_mode=False, int[]? restore_shape=None) -> Tensor")
+        .shapes<output>()
+        .plain<compute<Path::kPlain>>()
+        .cpu<compute<Path::kTuned>>()
+        .done({.arguments = {0, 2}, .formula = gradient});
+
+}  // namespace unpermute
+
+}  // namespace
+}  // namespace torch_npu::ops::moe

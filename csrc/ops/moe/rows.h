@@ -1,0 +1,38 @@
+// Moving tokens to the rows that the experts work on, and back. Callers have checked the shapes and the indices.
+#pragma once
+
+#include "ops/moe/indices.h"
+
+namespace torch_npu::ops::moe {
+
+// Each token has k slots, one for each expert that it chose. A slot has one of `row_count` rows, or is dropped.
+struct Routes {
+  // Slots whose row is negative, or lies past the last, are dropped.
+  Routes(int64_t tokens, int64_t k, Indices rows, int64_t row_count);
+
+  int64_t tokens;
+  int64_t k;
+  Indices rows;  // [tokens, k], with -1 for a dropped slot
+  int64_t row_count;
+};
+
+// out[rows[t, j]] = x[t], for any dtype. No row is named twice, and those that are not named are zero.
+Tensor spread_rows(Path path, const Tensor& x, const Routes& routes);
+
+// The optional parts of a combination. All but `weights` have the dtype of the rows.
+struct Terms {
+  Tensor weights{};  // [tokens, k]
+  Tensor bias{};     // [experts, columns]
+  Indices experts{};
+  std::array<Tensor, 2> skips{};  // [tokens, columns]
+};
+
+// out[t] = skips[0][t] + skips[1][t] + the sum over j of weights[t, j] * (x[rows[t, j]] + bias[experts[t, j]]).
+// As on the chip, a slot of weight 0 adds nothing even if its row holds NaN.
+Tensor combine_rows(Path path, const Tensor& x, const Routes& routes, const Terms& terms = {});
+
+// The gradients of x and of the weights. Without weights, x is not needed and the second is undefined.
+std::tuple<Tensor, Tensor> combine_rows_backward(Path path, const Tensor& grad, const Routes& routes, const Tensor& x,
+                                                 const Tensor& weights);
+
+}  // namespace torch_npu::ops::moe
