@@ -15,6 +15,7 @@ from benchmarks import (
     attention,
     batch_norm,
     convolution,
+    decoding,
     harness,
     log_sigmoid,
     matmul,
@@ -28,6 +29,7 @@ from benchmarks.harness import Case, Peer, Timings
 
 FAMILIES = [add, rms_norm, log_sigmoid, batch_norm, upsample, roi_align, matmul, convolution, attention, training]
 FAMILIES += [vocabulary, adam_w]
+FAMILIES += [decoding]
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

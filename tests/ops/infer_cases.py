@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from op_checks import accumulation_type, assert_rounded, normal
+from op_checks import accumulation_type, assert_rounded, normal, to_device
+
+import torch_npu
 
 HEADS, KV_HEADS, SIZE, SCALE = 6, 2, 24, 0.25
 # An error of a few epsilons in a score is as much again in its weight, times the size of the score.
@@ -101,3 +104,18 @@ class Pager:
 
 def compressed_mask():
     return torch.ones(2048, 2048, dtype=torch.bool).triu_(1)
+
+
+def call(operator, *tensors, **settings):
+    return operator(*to_device(tensors), **{name: to_device(value) for name, value in settings.items()})
+
+
+def with_defaults(operator, heads, scale):
+    defaults = {heads: HEADS, "num_key_value_heads": KV_HEADS, scale: SCALE, "input_layout": "BNSD"}
+    return partial(call, operator, **defaults)
+
+
+fused = with_defaults(torch_npu.npu_fused_infer_attention_score, "num_heads", "scale")
+fused_v2 = with_defaults(torch_npu.npu_fused_infer_attention_score_v2, "num_query_heads", "softmax_scale")
+prompt = with_defaults(torch_npu.npu_prompt_flash_attention, "num_heads", "scale_value")
+incremental = with_defaults(torch_npu.npu_incre_flash_attention, "num_heads", "scale_value")
