@@ -30,6 +30,7 @@ from op_checks import (
     leaf,
     normal,
     rejected_by,
+    threads,
     wide,
 )
 
@@ -68,7 +69,8 @@ def test_strided_operands(layout, dtype):
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"queries": 0}, {"keys": 0}], ids=str)
 def test_empty_operands(sizes, layout):
     inputs = operands(**sizes, dtype=torch.float32)
-    out = attend(*map(FROM_BNSD[layout], inputs), layout, atten_mask=CAUSAL, sparse_mode=3)[0]
+    out, largest, total, *_ = attend(*map(FROM_BNSD[layout], inputs), layout, atten_mask=CAUSAL, sparse_mode=3)
+    assert not largest.any() and not total.any()
     assert_identical(out, FROM_BNSD[layout](torch.zeros(*inputs[0].shape[:3], 3, dtype=out.dtype)))
     assert not any(gradient.any() for gradient in torch.autograd.grad(out.sum(), inputs))
 
@@ -290,8 +292,9 @@ def test_sixteen_thousand_causal_tokens_need_no_quadratic_buffer(layout):
     torch.npu.empty_cache()
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_reserved()
-    out = npu_fusion_attention(*(x[0] if layout == "TND" else x for x in (q, k, v)), 1, layout, **options)[0]
-    out.sum().backward()
+    with threads(2):  # each has workspace of its own
+        out = npu_fusion_attention(*(x[0] if layout == "TND" else x for x in (q, k, v)), 1, layout, **options)[0]
+        out.sum().backward()
     # Reserved memory includes workspace. One bit for each score would be 32 MiB.
     assert torch.npu.max_memory_reserved() - before <= 16 * 2**20
 

@@ -108,6 +108,12 @@ def test_v3_repeats_its_dropout_in_a_traced_graph():
     torch.testing.assert_close(gradients(traced), gradients(forward), rtol=0, atol=0)
 
 
+def test_a_traced_first_version_refuses_to_differentiate_another_mask():
+    traced = torch.compile(lambda *inputs: attend(*inputs, keep_prob=0.5)[0], backend="aot_eager", fullgraph=True)
+    with pytest.raises(NotImplementedError, match="use npu_fusion_attention_v3"):
+        traced(*operands()).sum().backward()
+
+
 def test_v3_has_second_derivatives_without_dropout():
     inputs = packed_operands(5, 7)
 

@@ -149,6 +149,9 @@ Results forward(const Problem& problem, Stage stage) {
   if (problem.pse.defined()) {
     Pse(problem, core.sequences).add_to(core);
   }
+  if (problem.tokens(problem.key) == 0) {  // the chip only clears its outputs
+    return {results.out.zero_(), results.softmax_max.zero_(), results.softmax_sum.zero_()};
+  }
   const Tensor out = problem.query_heads(results.out);
   const Tensor max = new_rows(problem).zero_();
   const Tensor sum = new_rows(problem).zero_();

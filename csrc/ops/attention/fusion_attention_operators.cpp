@@ -28,6 +28,14 @@ constexpr char kOwnBackward[] = "npu::_npu_fusion_attention_backward";
 constexpr size_t kOut = 0, kMax = 1, kSum = 2, kSeed = 4, kOffset = 5;
 constexpr size_t kPse = 3;  // among the differentiable arguments
 
+// A traced graph keeps the integers that the shape function returned, which come before any seed is drawn. This offset
+// marks them, so that backward raises rather than differentiate another mask.
+constexpr int64_t kUndrawn = -1;
+
+bool draws_seed(const Problem& problem) {
+  return problem.keep_prob < 1 && problem.seed == 0 && !problem.dropout_mask.defined();
+}
+
 Results saved_results(Call& call) {
   const Tensor softmax_in = call.tensor("softmax_in");
   TORCH_CHECK_NOT_IMPLEMENTED(!softmax_in.defined() || softmax_in.sym_numel() == 0, call.op(),
@@ -39,12 +47,17 @@ template <Stage kStage>
 void run_forward(const OperatorHandle& op, Stack* stack) {
   const Problem problem = Call(op, stack).problem();
   const auto [out, max, sum] = forward(problem, kStage);
-  torch::jit::push(*stack, out, max, sum, new_output(out, {0}), problem.seed, problem.offset, problem.score_count());
+  const int64_t offset = kStage == Stage::kShapes && draws_seed(problem) ? kUndrawn : problem.offset;
+  torch::jit::push(*stack, out, max, sum, new_output(out, {0}), problem.seed, offset, problem.score_count());
 }
 
 void push_gradients(const OperatorHandle& op, Call& call, Stage stage, Stack& stack) {
+  const Problem problem = call.problem();
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      stage == Stage::kShapes || !draws_seed(problem) || problem.offset != kUndrawn, call.op(),
+      ": a traced graph cannot carry the seed of dropout to backward; use npu_fusion_attention_v3");
   const bool of_pse = call["of_pse"].isNone() || call["of_pse"].toBool();
-  const Gradients found = backward(call.problem(), saved_results(call), call.tensor("dy"), of_pse, stage);
+  const Gradients found = backward(problem, saved_results(call), call.tensor("dy"), of_pse, stage);
   torch::jit::push(stack, found.query, found.key, found.value, found.pse);
   if (op.schema().argumentIndexWithName("query_rope")) {
     torch::jit::push(stack, found.query_rope, found.key_rope);
