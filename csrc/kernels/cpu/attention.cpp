@@ -13,8 +13,10 @@ constexpr int64_t kRows = 192;
 // Up to this many rows, rearranging a block for the GEMM core would cost more than it saves.
 constexpr int64_t kFewRows = 2 * kThinRows;
 
-// A head's rows in a cache are often a power of two apart, so that only a few dozen fit its sets of the caches.
-constexpr int64_t kThinKeys = 64;
+// The heads of a position usually lie side by side, and memory is slow to give one of them alone. So few rows go
+// through a short block of keys for several heads, while the next block is fetched in the order of its addresses.
+constexpr int64_t kThinKeys = 32;
+constexpr int64_t kThinHeads = 8;
 
 struct Workspace {
   Panel<> queries;  // [kRows, key size], times the scale
@@ -25,57 +27,72 @@ struct Workspace {
   Panel<> sums;     // [kRows, value size]
 };
 
-// A block of the rows of one key head.
+// A block of the rows of one key head, or the few rows of each of several.
 class Attender {
  public:
-  Attender(const Attention& task, const KeyHead& head, int64_t first, int64_t count, const Workspace& space)
-      : task_(task), in_(task.in), head_(head), first_(first), count_(count), space_(space), dropout_(in_.dropout) {}
+  Attender(const Attention& task, const KeyHead& head, int64_t heads, int64_t first, int64_t count,
+           const Workspace& space)
+      : task_(task),
+        in_(task.in),
+        head_(head),
+        heads_(heads),
+        first_(first),
+        count_(count),
+        space_(space),
+        dropout_(in_.dropout) {}
 
   void run() {
-    clear(space_.sums, count_);
-    if (count_ <= kFewRows) {
-      clear(space_.queries, round_up(count_, kThinRows));
-    }
-    for (int64_t row = 0; row < count_; ++row) {
-      rows_[row] = head_.describe(first_ + row);
-      widen_row(in_.dtype, head_.query_row(in_.query, in_.dtype, first_ + row), key_size(), in_.scale,
-                space_.queries.row(row));
-      largest_[row] = in_.sinks != nullptr ? in_.sinks[head_.query_head(first_ + row)] : kMinusInfinity;
-      total_[row] = largest_[row] == kMinusInfinity ? 0 : 1;
-    }
-    const Span seen = seen_by(rows_, count_);
-    count_ <= kFewRows ? attend_thin(seen) : attend_tiled(seen);
-    for (int64_t row = 0; row < count_; ++row) {
-      round_row(task_.out_dtype, space_.sums.row(row), in_.value.size, total_[row] == 0 ? 0 : 1 / total_[row],
-                head_.query_row(task_.out, task_.out_dtype, first_ + row));
-      report(task_.max, row, largest_[row]);
-      report(task_.sum, row, total_[row]);
-    }
+    clear(space_.sums, heads_ * count_);
+    clear(space_.queries.from(heads_ * count_), 1);  // three rows are multiplied as four
+    for_each_row([&](const KeyHead& head, int64_t row, int64_t slot) {
+      rows_[slot] = head.describe(row);
+      widen_row(in_.dtype, head.query_row(in_.query, in_.dtype, row), key_size(), in_.scale, space_.queries.row(slot));
+      largest_[slot] = in_.sinks != nullptr ? in_.sinks[head.query_head(row)] : kMinusInfinity;
+      total_[slot] = largest_[slot] == kMinusInfinity ? 0 : 1;
+    });
+    count_ <= kFewRows ? attend_thin() : attend_tiled();
+    for_each_row([&](const KeyHead& head, int64_t row, int64_t slot) {
+      round_row(task_.out_dtype, space_.sums.row(slot), in_.value.size, total_[slot] == 0 ? 0 : 1 / total_[slot],
+                head.query_row(task_.out, task_.out_dtype, row));
+      report(head, task_.max, row, largest_[slot]);
+      report(head, task_.sum, row, total_[slot]);
+    });
   }
 
  private:
   int64_t key_size() const { return in_.key.size + in_.key_tail.size; }
 
-  void report(const Heads<void>& statistic, int64_t row, float value) const {
-    if (statistic.data != nullptr) {
-      *static_cast<float*>(head_.query_row(statistic, Dtype::kFloat, first_ + row)) = value;
+  // A row's slot is its place in the workspace.
+  template <class Body>
+  void for_each_row(const Body& body) const {
+    for (int64_t head = 0; head < heads_; ++head) {
+      for (int64_t row = 0; row < count_; ++row) {
+        body(head_.later(head), first_ + row, head * count_ + row);
+      }
     }
   }
 
-  void widen_keys(const Span block) const {
-    head_.widen(in_.key, block, space_.widened);
+  static void report(const KeyHead& head, const Heads<void>& statistic, int64_t row, float value) {
+    if (statistic.data != nullptr) {
+      *static_cast<float*>(head.query_row(statistic, Dtype::kFloat, row)) = value;
+    }
+  }
+
+  void widen_keys(const KeyHead& head, const Span block) const {
+    head.widen(in_.key, block, space_.widened);
     if (in_.key_tail.size > 0) {
-      head_.widen(in_.key_tail, block, space_.widened, in_.key.size);
+      head.widen(in_.key_tail, block, space_.widened, in_.key.size);
       for (int64_t i = 0; i < block.size(); ++i) {
         store(space_.widened.row(i) + key_size(), Vec{});  // the tail's own padding may end short of a whole vector
       }
     }
   }
 
-  void attend_tiled(const Span seen) {
+  void attend_tiled() {
+    const Span seen = seen_by(rows_, count_);
     for (int64_t key = seen.begin; key < seen.end; key += kKeys) {
       const Span block{key, smaller(key + kKeys, seen.end)};
-      widen_keys(block);
+      widen_keys(head_, block);
       pack_right(space_.widened, block.size(), key_size(), /*transposed=*/true, space_.keys);
       head_.widen(in_.value, block, space_.widened);
       pack_right(space_.widened, block.size(), in_.value.size, /*transposed=*/false, space_.values);
@@ -95,55 +112,86 @@ class Attender {
     }
   }
 
-  void attend_thin(const Span seen) {
-    const bool in_place = in_.key.scale.heads.data == nullptr && in_.value.scale.heads.data == nullptr &&
-                          in_.key_tail.size == 0 && in_.key.size % kLanes == 0 && in_.value.size % kLanes == 0;
-    const void* keys[kThinKeys];
-    const void* values[kThinKeys];
-    const void* widened[kThinKeys];
-    const auto block_from = [&](int64_t key) { return Span{key, smaller(key + kThinKeys, seen.end)}; };
-    const auto find = [&](const Cache& cache, const Span block, const void** starts) {
-      head_.find(cache, block, starts);
-      for (int64_t i = larger<int64_t>(block.size(), 0); i < kThinKeys && !block.empty(); ++i) {
-        starts[i] = starts[0];
+  void attend_thin() {
+    const bool in_place = !is_quantized(in_.key) && !is_quantized(in_.value) && in_.key_tail.size == 0 &&
+                          in_.key.size % kLanes == 0 && in_.value.size % kLanes == 0;
+    const Dtype dtype = in_place ? in_.dtype : Dtype::kFloat;
+    const void* starts[kThinKeys];
+    const void* upcoming[kThinKeys];
+    // The rows of a block, in the cache or widened, and this head's share of what to fetch meanwhile.
+    const auto rows_of = [&](const Cache& cache, int64_t size, int64_t head, Span block, Span next) {
+      if (in_place) {
+        head_.later(head).find(cache, block, starts);
       }
+      for (int64_t i = in_place ? block.size() : 0; i < kThinKeys; ++i) {
+        starts[i] = in_place ? starts[0] : space_.widened.row(i < block.size() ? i : 0);
+      }
+      const int64_t found = find_share(cache, head, next, upcoming);
+      for (int64_t i = found; i < kThinKeys; ++i) {
+        upcoming[i] = starts[0];
+      }
+      return CacheRows{starts, block.size(), round_up(size, kLanes), upcoming, cache.size * element_bytes(in_, cache)};
     };
-    find(in_.key, block_from(seen.begin), keys);
-    for (int64_t key = seen.begin; key < seen.end; key += kThinKeys) {
-      const Span block = block_from(key);
-      find(in_.value, block, values);
-      if (!in_place) {
-        for (int64_t i = 0; i < kThinKeys; ++i) {
-          widened[i] = space_.widened.row(i < block.size() ? i : 0);
+    Span left[kThinHeads];
+    for (int64_t head = 0; head < heads_; ++head) {
+      left[head] = seen_by(rows_ + head * count_, count_);
+    }
+    for (bool more = true; more;) {
+      more = false;
+      for (int64_t head = 0; head < heads_; ++head) {
+        const Span block = left[head].take(kThinKeys);
+        if (block.empty()) {
+          continue;
         }
-        widen_keys(block);
+        const Span next = Span(left[head]).take(kThinKeys);
+        more = more || !next.empty();
+        if (!in_place) {
+          widen_keys(head_.later(head), block);
+        }
+        multiply_thin(dtype, head * count_, rows_of(in_.key, key_size(), head, block, next));
+        soften(head * count_, count_, block);
+        if (!in_place) {
+          head_.later(head).widen(in_.value, block, space_.widened);
+        }
+        add_thin(dtype, head * count_, rows_of(in_.value, in_.value.size, head, block, next));
       }
-      const Dtype dtype = in_place ? in_.dtype : Dtype::kFloat;
-      multiply_thin(dtype, {in_place ? keys : widened, values, block.size(), round_up(key_size(), kLanes)});
-      soften(0, count_, block);
-      find(in_.key, block_from(block.end), keys);
-      if (!in_place) {
-        head_.widen(in_.value, block, space_.widened);
-      }
-      add_thin(dtype, {in_place ? values : widened, keys, block.size(), round_up(in_.value.size, kLanes)});
     }
   }
 
-  void multiply_thin(Dtype dtype, const CacheRows& keys) const {
+  // Deals the rows that all the heads have for `keys` among them, in the order of their addresses. Returns how many.
+  int64_t find_share(const Cache& cache, int64_t head, const Span keys, const void** starts) const {
+    if (keys.empty() || heads_ == 1 || cache.heads.head_stride > cache.heads.position_stride) {
+      head_.later(head).find(cache, keys, starts);
+      return keys.size();
+    }
+    const Span share{head * keys.size() / heads_, (head + 1) * keys.size() / heads_};
+    const void* positions[kThinKeys];
+    head_.find(cache, {keys.begin + share.begin, keys.begin + share.end}, positions);
+    const int64_t step = cache.heads.head_stride * element_bytes(in_, cache);
+    int64_t found = 0;
+    for (int64_t i = 0; i < share.size(); ++i) {
+      for (int64_t j = 0; j < heads_ && found < kThinKeys; ++j) {
+        starts[found++] = static_cast<const char*>(positions[i]) + j * step;
+      }
+    }
+    return found;
+  }
+
+  void multiply_thin(Dtype dtype, int64_t slot, const CacheRows& keys) const {
     with_element_type(dtype, [&]<class T>(T) {
       for (int64_t top = 0; top < count_; top += kThinRows) {
         with_constant<kThinRows>(count_ - top, [&](auto rows) {
-          multiply_keys<rows == 3 ? 4 : rows(), T>(space_.queries.from(top), keys, space_.weights.from(top));
+          multiply_keys<rows == 3 ? 4 : rows(), T>(space_.queries.from(slot + top), keys, space_.weights.from(top));
         });
       }
     });
   }
 
-  void add_thin(Dtype dtype, const CacheRows& values) const {
+  void add_thin(Dtype dtype, int64_t slot, const CacheRows& values) const {
     with_element_type(dtype, [&]<class T>(T) {
       for (int64_t top = 0; top < count_; top += kThinRows) {
         with_constant<kThinRows>(count_ - top, [&](auto rows) {
-          add_values<rows, T>(space_.weights.from(top), values, space_.sums.from(top));
+          add_values<rows, T>(space_.weights.from(top), values, space_.sums.from(slot + top));
         });
       }
     });
@@ -184,6 +232,7 @@ class Attender {
   const Attention& task_;
   const AttentionInputs& in_;
   const KeyHead& head_;
+  int64_t heads_;
   int64_t first_;
   int64_t count_;
   Workspace space_;
@@ -198,21 +247,28 @@ class Attender {
 template <>
 void run<kIsa>(const Attention& task) {
   const AttentionInputs& in = task.in;
-  const Items items(in, [&](const Sequence& sequence) { return divide_up(sequence.queries * in.group, kRows); });
+  // Two items for each thread, if the batch alone does not give that.
+  const int64_t pieces =
+      larger(divide_up(2 * thread_count(), larger<int64_t>(in.batch, 1)), divide_up(in.kv_heads, kThinHeads));
+  const int64_t thin_heads = divide_up(in.kv_heads, pieces);
+  const Items items(in, [&](const Sequence& sequence) {
+    const int64_t rows = sequence.queries * in.group;
+    return Cut{rows <= kFewRows ? thin_heads : 1, divide_up(rows, kRows)};
+  });
   if (items.count == 0) {
     return;
   }
   const bool tiled = items.most_rows > kFewRows;
-  const int64_t rows = smaller(round_up(items.most_rows, kFewRows), kRows);
+  const int64_t rows = larger(smaller(items.most_rows, kRows), thin_heads * smaller(items.most_rows, kFewRows));
   const int64_t keys = smaller(items.most_keys, tiled ? kKeys : kThinKeys);
   const int64_t key_size = in.key.size + in.key_tail.size;
-  const auto queries = PerThreadPanel::by_rows(items.count, rows, key_size);
+  const auto queries = PerThreadPanel::by_rows(items.count, rows + 1, key_size);
   const auto widened = PerThreadPanel::by_rows(items.count, keys, larger(key_size, in.value.size));
   const auto key_panel = PerThreadPanel::by_columns(items.count, tiled ? key_size : 0, keys);
   const auto value_panel = PerThreadPanel::by_columns(items.count, tiled ? keys : 0, in.value.size);
   const auto weights = PerThreadPanel::by_rows(items.count, larger(kTileRows, kFewRows), keys);
   const auto sums = PerThreadPanel::by_rows(items.count, rows, in.value.size);
-  items.for_each([&](const KeyHead& head, int64_t part) {
+  items.for_each([&](const KeyHead& head, int64_t heads, int64_t part) {
     const Workspace space{queries.mine(),     widened.mine(), key_panel.mine(),
                           value_panel.mine(), weights.mine(), sums.mine()};
     // Causal rows cost more the later they are, so those go first and the cheap ones even out the threads.
@@ -220,7 +276,7 @@ void run<kIsa>(const Attention& task) {
     const int64_t height = round_up(divide_up(head.rows(), parts), kTileRows);
     const int64_t first = (parts - 1 - part) * height;
     if (first < head.rows()) {
-      Attender(task, head, first, smaller(height, head.rows() - first), space).run();
+      Attender(task, head, heads, first, smaller(height, head.rows() - first), space).run();
     }
   });
 }

@@ -177,7 +177,7 @@ class Differentiator {
 template <>
 void run<kIsa>(const AttentionBackward& task) {
   const AttentionInputs& in = task.in;
-  const Items items(in, [](const Sequence& /*sequence*/) { return int64_t{1}; });
+  const Items items(in, [](const Sequence& /*sequence*/) { return Cut{1, 1}; });
   if (items.count == 0) {
     return;
   }
@@ -195,7 +195,7 @@ void run<kIsa>(const AttentionBackward& task) {
                                  by_rows(kKeys, in.value.size)};
   const PerThread<Row> rows(items.count, items.most_rows + 1);
   const PerThread<Statistics> statistics(items.count, items.most_rows + 1);
-  items.for_each([&](const KeyHead& head, int64_t /*part*/) {
+  items.for_each([&](const KeyHead& head, int64_t /*heads*/, int64_t /*part*/) {
     const Workspace space{.queries = {queries[0].mine(), queries[1].mine()},
                           .grads = {grads[0].mine(), grads[1].mine()},
                           .keys = keys[0].mine(),

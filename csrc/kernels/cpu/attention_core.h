@@ -15,10 +15,16 @@ constexpr float kMinusInfinity = -__builtin_inff();
 // A softmax weight. Negligible ones become 0, since subnormal numbers would slow the products that follow.
 NPU_INLINE Vec weight(Vec shifted_score) {
   constexpr float kNegligible = -60;
-  return shifted_score < kNegligible ? Vec{} : exp_nonpositive(larger(splat(kNegligible), shifted_score));
+  return shifted_score < kNegligible ? Vec{} : exp_nonpositive(at_least(shifted_score, kNegligible));
 }
 
 NPU_INLINE int64_t element_bytes(Dtype dtype) { return dtype == Dtype::kFloat ? 4 : 2; }
+
+NPU_INLINE bool is_quantized(const Cache& cache) { return cache.scale.heads.data != nullptr; }
+
+NPU_INLINE int64_t element_bytes(const AttentionInputs& in, const Cache& cache) {
+  return is_quantized(cache) ? 1 : element_bytes(in.dtype);
+}
 
 // The keys [begin, end).
 struct Span {
@@ -28,6 +34,13 @@ struct Span {
   int64_t size() const { return end - begin; }
   bool empty() const { return end <= begin; }
   Span operator&(Span other) const { return {larger(begin, other.begin), smaller(end, other.end)}; }
+
+  // Removes up to `count` keys from the front, and returns them.
+  Span take(int64_t count) {
+    const int64_t first = begin;
+    begin = smaller(begin + count, end);
+    return {first, begin};
+  }
 
   // The smallest that covers both.
   Span operator|(Span other) const {
@@ -135,6 +148,8 @@ class KeyHead {
   KeyHead(const AttentionInputs& in, int64_t batch, int64_t head, uint64_t first_score)
       : in_(in), sequence_(in.sequences[batch]), batch_(batch), head_(head), first_score_(first_score) {}
 
+  KeyHead later(int64_t heads) const { return {in_, batch_, head_ + heads, first_score_}; }
+
   int64_t rows() const { return sequence_.queries * in_.group; }
   int64_t keys() const { return sequence_.keys; }
   int64_t query_head(int64_t row) const { return head_ * in_.group + row % in_.group; }
@@ -179,7 +194,7 @@ class KeyHead {
 
   // The starts of some keys or values, wherever their pages lie.
   void find(const Cache& cache, const Span keys, const void** starts) const {
-    const int64_t bytes = cache.scale.heads.data != nullptr ? 1 : element_bytes(in_.dtype);
+    const int64_t bytes = element_bytes(in_, cache);
     const Pages& pages = in_.pages;
     for (int64_t done = 0; done < keys.size();) {
       int64_t position = sequence_.first_key + keys.begin + done;
@@ -201,8 +216,7 @@ class KeyHead {
                                              int64_t column = 0) const {
     constexpr int64_t kBatch = 64;
     constexpr int64_t kAhead = 8;
-    const bool quantized = cache.scale.heads.data != nullptr;
-    const int64_t bytes = cache.size * (quantized ? 1 : element_bytes(in_.dtype));
+    const int64_t bytes = cache.size * element_bytes(in_, cache);
     const void* starts[kBatch + kAhead];
     for (int64_t first = keys.begin; first < keys.end; first += kBatch) {
       const Span found{first, smaller(keys.end, first + kBatch + kAhead)};
@@ -212,7 +226,7 @@ class KeyHead {
           prefetch_ahead(starts[i + kAhead], line);
         }
         float* row = to.row(first - keys.begin + i) + column;
-        if (quantized) {
+        if (is_quantized(cache)) {
           dequantize(cache, first + i, static_cast<const int8_t*>(starts[i]), row);
         } else {
           widen_row(in_.dtype, starts[i], cache.size, 1, row);
@@ -257,14 +271,19 @@ class KeyHead {
   uint64_t first_score_;
 };
 
-// The work of a call, cut into items: each key head of each sequence, in parts(sequence) parts.
-template <class Parts>
+// How a sequence is cut into items of work.
+struct Cut {
+  int64_t heads;  // key heads in an item
+  int64_t parts;  // items for those heads
+};
+
+template <class Cutter>
 class Items {
  public:
-  Items(const AttentionInputs& in, Parts parts) : in_(in), parts_(parts) {
+  Items(const AttentionInputs& in, Cutter cut) : in_(in), cut_(cut) {
     double products = 0;
     for (const Sequence* each = in.sequences; each < in.sequences + in.batch; ++each) {
-      count += in.kv_heads * parts(*each);
+      count += items_of(*each);
       most_rows = larger(most_rows, each->queries * in.group);
       most_keys = larger(most_keys, each->keys);
       products += static_cast<double>(each->queries * in.group + kProductsPerElement) * static_cast<double>(each->keys);
@@ -273,7 +292,7 @@ class Items {
     cost_ = static_cast<int64_t>(smaller<double>(kGrain, elements / kProductsPerElement / larger<double>(count, 1)));
   }
 
-  // Calls body(head, part) for each. Their costs differ widely, so a thread takes the next when it has finished one.
+  // Calls body(first head, heads, part) for each. Costs differ widely, so a thread takes the next when it is free.
   template <class Body>
   void for_each(const Body& body) const {
     int64_t next = 0;
@@ -282,13 +301,14 @@ class Items {
       int64_t first_item = 0;
       uint64_t first_score = 0;
       for (int64_t item = 0; (item = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) {
-        for (; item >= first_item + in_.kv_heads * parts_(in_.sequences[batch]); ++batch) {
+        for (; item >= first_item + items_of(in_.sequences[batch]); ++batch) {
           const Sequence& passed = in_.sequences[batch];
-          first_item += in_.kv_heads * parts_(passed);
+          first_item += items_of(passed);
           first_score += static_cast<uint64_t>(in_.kv_heads * in_.group * passed.queries) * passed.keys;
         }
-        const int64_t parts = parts_(in_.sequences[batch]);
-        body(KeyHead(in_, batch, (item - first_item) / parts, first_score), (item - first_item) % parts);
+        const auto [heads, parts] = cut_(in_.sequences[batch]);
+        const int64_t head = (item - first_item) / parts * heads;
+        body(KeyHead(in_, batch, head, first_score), smaller(heads, in_.kv_heads - head), (item - first_item) % parts);
       }
     });
   }
@@ -298,8 +318,13 @@ class Items {
   int64_t most_keys = 1;
 
  private:
+  int64_t items_of(const Sequence& sequence) const {
+    const auto [heads, parts] = cut_(sequence);
+    return divide_up(in_.kv_heads, heads) * parts;
+  }
+
   const AttentionInputs& in_;
-  Parts parts_;
+  Cutter cut_;
   int64_t cost_;
 };
 

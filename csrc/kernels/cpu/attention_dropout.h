@@ -34,7 +34,7 @@ class DropoutMask {
 
   // Applies it to `count` floats, padded to whole vectors, of the scores from `first` on.
   NPU_INLINE void apply(uint64_t first, int64_t count, float* values) const {
-    if (dropout_.keep == 1) {
+    if (dropout_.keep == 1 && dropout_.bits == nullptr) {
       return;
     }
     if (dropout_.bits != nullptr) {

@@ -1,6 +1,6 @@
 // The two products of attention for so few rows that reading the cache is the work, as in decoding. Keys and values
 // are read where they lie and widened in registers. Pages defeat the hardware's prefetcher, so each product fetches
-// the rows that the next one will read. Sizes are whole vectors.
+// rows of the next block. Sizes are whole vectors.
 #pragma once
 
 #include "kernels/cpu/gemm_core.h"
@@ -28,9 +28,16 @@ NPU_INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
 // Rows of a cache, and those to fetch meanwhile. Both lists are padded to a multiple of kLanes.
 struct CacheRows {
   const void* const* starts;
-  const void* const* upcoming;
   int64_t count;
   int64_t size;
+  const void* const* upcoming;
+  int64_t upcoming_bytes;
+
+  NPU_INLINE void fetch(int64_t index) const {
+    for (int64_t line = 0; line < upcoming_bytes; line += 64) {
+      prefetch_ahead(upcoming[index], line);
+    }
+  }
 };
 
 // scores = queries @ keys^T, for 1, 2 or 4 rows.
@@ -38,11 +45,8 @@ template <int64_t kRows, class T>
 [[gnu::noinline, gnu::flatten]] void multiply_keys(const Panel<> queries, const CacheRows keys, const Panel<> scores) {
   constexpr int64_t kKeys = kLanes / kRows;
   for (int64_t key = 0; key < keys.count; key += kKeys) {
-    for (int64_t line = 0; line < keys.size * int64_t{sizeof(T)}; line += 64) {
-#pragma GCC unroll 16
-      for (int64_t j = 0; j < kKeys; ++j) {
-        prefetch_ahead(keys.upcoming[key + j], line);
-      }
+    for (int64_t j = 0; j < kKeys; ++j) {
+      keys.fetch(key + j);
     }
     Vec sums[kLanes] = {};
     for (int64_t column = 0; column < keys.size; column += kLanes) {
@@ -64,13 +68,20 @@ template <int64_t kRows, class T>
   }
 }
 
+struct Progress {
+  int64_t done = 0;
+  int64_t fetched = 0;
+};
+
 template <int64_t kRows, int64_t kVectors, class T>
-NPU_INLINE void add_value_columns(const Panel<> weights, const CacheRows values, int64_t column, const Panel<> sums) {
+NPU_INLINE void add_value_columns(const Panel<> weights, const CacheRows values, int64_t column, const Panel<> sums,
+                                  Progress& progress) {
   Vec tile[kRows][kVectors] = {};
   for (int64_t key = 0; key < values.count; ++key) {
-#pragma GCC unroll 4
-    for (int64_t line = 0; line < kVectors * kLanes * int64_t{sizeof(T)}; line += 64) {
-      prefetch_ahead(values.upcoming[key], column * int64_t{sizeof(T)} + line);
+    // The rows to fetch are spread evenly over all the passes.
+    if (progress.done += kVectors* kLanes; progress.done >= values.size) {
+      progress.done -= values.size;
+      values.fetch(progress.fetched++);
     }
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kVectors; ++j) {
@@ -95,12 +106,13 @@ NPU_INLINE void add_value_columns(const Panel<> weights, const CacheRows values,
 template <int64_t kRows, class T>
 [[gnu::noinline, gnu::flatten]] void add_values(const Panel<> weights, const CacheRows values, const Panel<> sums) {
   constexpr int64_t kVectors = kRows <= 2 ? 4 : 2;
+  Progress progress;
   int64_t column = 0;
   for (; column + kVectors * kLanes <= values.size; column += kVectors * kLanes) {
-    add_value_columns<kRows, kVectors, T>(weights, values, column, sums);
+    add_value_columns<kRows, kVectors, T>(weights, values, column, sums, progress);
   }
   for (; column < values.size; column += kLanes) {
-    add_value_columns<kRows, 1, T>(weights, values, column, sums);
+    add_value_columns<kRows, 1, T>(weights, values, column, sums, progress);
   }
 }
 

@@ -107,7 +107,7 @@ struct Tile {
 
   Tensor drop(const Tensor& weights) const {
     const double keep = problem.dropout.keep;
-    if (keep == 1) {
+    if (keep == 1 && !problem.dropout.bits.defined()) {
       return weights;
     }
     const Tensor rows = indices(weights.size(0)).view({weights.size(0), 1, 1}) * sequence.queries + query_indices();
