@@ -295,7 +295,8 @@ Tensor compute(const Tensor& permuted, const Tensor& sorted_indices, const Optio
                RestoreShape /*restore_shape*/) {
   const Tensor weights = probs.value_or(Tensor());
   check(permuted, sorted_indices, weights, padded_mode);
-  return combine_rows(kPath, permuted, read_routes(kOp, sorted_indices, weights, permuted.size(0)), {weights});
+  const Terms weighted{.weights = weights};
+  return combine_rows(kPath, permuted, read_routes(kOp, sorted_indices, weights, permuted.size(0)), weighted);
 }
 
 std::vector<Tensor> gradient(const Backward& saved) {
