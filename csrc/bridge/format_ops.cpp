@@ -147,15 +147,15 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
   const auto schema = [&](const char* head, const char* result) {
     return torch::schema((head + options + result).c_str());
   };
-  m.def("get_npu_format(Tensor self) -> int", TORCH_FN(get_npu_format));
-  m.def("get_storage_size(Tensor self) -> int", TORCH_FN(get_storage_size));
-  m.def(schema("npu_format_cast(Tensor self, int acl_format, ", "Tensor"), TORCH_FN(format_cast));
-  m.def(schema("npu_format_cast.Tensor(Tensor self, Tensor dst, ", "Tensor"), TORCH_FN(format_cast_like));
-  m.def(schema("npu_format_cast_(Tensor(a!) self, Tensor src, ", "Tensor(a!)"), TORCH_FN(format_cast_from_));
-  m.def(schema("npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, ", "Tensor(a!)"),
+  m.def("get_npu_format(Tensor input) -> int", TORCH_FN(get_npu_format));
+  m.def("get_storage_size(Tensor input) -> int", TORCH_FN(get_storage_size));
+  m.def(schema("npu_format_cast(Tensor input, int acl_format, ", "Tensor"), TORCH_FN(format_cast));
+  m.def(schema("npu_format_cast.Tensor(Tensor input, Tensor dst, ", "Tensor"), TORCH_FN(format_cast_like));
+  m.def(schema("npu_format_cast_(Tensor(a!) input, Tensor src, ", "Tensor(a!)"), TORCH_FN(format_cast_from_));
+  m.def(schema("npu_format_cast_.acl_format(Tensor(a!) input, int acl_format, ", "Tensor(a!)"),
         torch::CppFunction::makeFromBoxedFunction<&observed<&format_cast_>>());
   m.def(
-      "_npu_format_cast(Tensor self, int acl_format) -> Tensor",
+      "_npu_format_cast(Tensor input, int acl_format) -> Tensor",
       torch::dispatch(c10::DispatchKey::PrivateUse1, torch::CppFunction::makeFromBoxedFunction<&observed<&convert>>()));
   m.def(
       "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "

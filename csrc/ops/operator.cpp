@@ -24,10 +24,22 @@ void add_kernel(const std::string& name, c10::DispatchKey key, torch::CppFunctio
   library_of(name).impl(name.c_str(), torch::dispatch(key, std::move(function)));
 }
 
+// Upstream's build registers `self` under the name `input`, so that is the keyword which callers pass.
+std::string as_registered(std::string schema) {
+  if (schema.starts_with("npu::")) {
+    for (const std::string_view argument : {" self,", " self)"}) {
+      if (const size_t found = schema.find(argument); found != std::string::npos) {
+        schema.replace(found, argument.size() - 1, " input");
+      }
+    }
+  }
+  return schema;
+}
+
 }  // namespace
 
 Operator::Operator(const std::string& schema) : name_(schema.substr(0, schema.find('('))) {
-  library_of(name_).def(torch::schema(schema.c_str()));
+  library_of(name_).def(torch::schema(as_registered(schema).c_str()));
 }
 
 Operator& Operator::implement(c10::DispatchKey key, torch::CppFunction function) {

@@ -246,6 +246,14 @@ def test_every_computing_operator_has_samples():
     assert {operator["name"] for operator in torch_npu._C._operators() if operator["computes"]} == set(SAMPLES)
 
 
+def test_the_keyword_for_self_is_input():
+    x = normal(5).npu()
+    assert_identical(torch_npu.fast_gelu(input=x), torch_npu.fast_gelu(x))
+    for operator in torch_npu._C._operators():
+        if operator["name"].startswith("npu::"):
+            assert "self" not in [argument.name for argument in find(operator["name"])._schema.arguments]
+
+
 @each_dtype()
 @each_operator
 def test_kernel_matches_the_plain_definition(name, dtype):

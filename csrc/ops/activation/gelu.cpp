@@ -12,7 +12,7 @@ using Implementation = Tensor (*)(const char* op, Activation f, const Tensor& se
 
 // grad and self broadcast, and their dtypes are promoted.
 Tensor output(const char* op, Activation /*f*/, const Tensor& self, const Tensor& grad) {
-  check_floating(op, "self", self);
+  check_floating(op, "the input", self);
   if (!grad.defined()) {
     return new_output(self, self.sym_sizes());
   }

@@ -11,7 +11,7 @@ namespace {
 
 // Checks x and gamma, and returns the shape of rstd.
 c10::SymDimVector rstd_shape(const char* op, const Tensor& self, const Tensor& gamma) {
-  check_floating(op, "self", self);
+  check_floating(op, "the input", self);
   check_floating(op, "gamma", gamma);
   TORCH_CHECK(gamma.dim() <= self.dim(), op, ": the gamma shape should not be bigger than the input's, but got ",
               gamma.sym_sizes(), " and ", self.sym_sizes());
