@@ -16,6 +16,7 @@ from benchmarks import (
     batch_norm,
     convolution,
     decoding,
+    fused_rows,
     harness,
     log_sigmoid,
     matmul,
@@ -30,6 +31,7 @@ from benchmarks.harness import Case, Peer, Timings
 FAMILIES = [add, rms_norm, log_sigmoid, batch_norm, upsample, roi_align, matmul, convolution, attention, training]
 FAMILIES += [vocabulary, adam_w]
 FAMILIES += [decoding]
+FAMILIES += [fused_rows]
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

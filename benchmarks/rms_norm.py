@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
+from benchmarks.fused_rows import TARGET as FUSED_ROWS_TARGET
 from benchmarks.harness import DTYPE_NAMES, NEAR_COPY_SPEED, Call, Case, Peer, Workload, compiled, on_npu, shape_name
 from benchmarks.onnx_peer import onnx_operator
 
@@ -61,7 +62,7 @@ CASES = [
         for dtype, target in [
             (torch.float32, NEAR_COPY_SPEED),
             (torch.float16, NEAR_COPY_SPEED),
-            (torch.bfloat16, None),
+            (torch.bfloat16, FUSED_ROWS_TARGET),
         ]
     ),
     Case(f"rms_norm backward {shape_name(SHAPE)} fp32", _backward),

@@ -12,6 +12,32 @@ struct Weight {
   Vec slope;
 };
 
+// exp(-u) = above / below, for u in [-89, 88], whose ends give infinity and zero. A sigmoid divides anyway, so the
+// quotient is free, and Pade's (3, 3) form has half the depth of a polynomial. It is depth that limits these loops.
+struct Decay {
+  NPU_INLINE explicit Decay(Vec u) {
+    constexpr float kRounder = 0x1.8p23F + 127;  // as in shifted_exp
+    const Vec shifted = kRounder - u * 1.44269504F;
+    const Vec n = shifted - kRounder;
+    // exp(-u) = 2^n * exp(-r). Fused, a one-part ln 2 is off by n / 60 units in the last place.
+    const Vec r = kIsa == Isa::kBaseline ? u + n * kLn2High + n * kLn2Low : u + n * 0.693147181F;
+    const Vec square = r * r;
+    const Vec even = square * (1.0F / 10) + 1.0F;
+    const Vec odd = square * (1.0F / 120) + 0.5F;
+    above = (even - r * odd) * bit_cast<Vec>(bit_cast<Bits>(shifted) << 23);
+    below = even + r * odd;
+  }
+
+  Vec above;
+  Vec below;
+};
+
+// x * sigmoid(u)
+NPU_INLINE Vec times_sigmoid(Vec x, Vec u) {
+  const Decay e(at_most(at_least(u, -89.0F), 88.0F));
+  return x * e.below / (e.below + e.above);
+}
+
 // w = sigmoid(u), for u = x * (kLinear + kCubic * x^2). The tanh form is one, since (1 + tanh(t)) / 2 = sigmoid(2t).
 template <Activation kActivation>
 struct Logistic {
@@ -21,13 +47,14 @@ struct Logistic {
   static constexpr float kCubic = kActivation == Activation::kGeluTanh ? 0.0713548163F : 0.0F;
 
   NPU_INLINE static Vec factor(Vec x, float cubic) { return kCubic == 0 ? splat(kLinear) : x * x * cubic + kLinear; }
-  NPU_INLINE static Vec apply(Vec x) { return x / (1.0F + exp_saturating(-(x * factor(x, kCubic)))); }
+  NPU_INLINE static Vec apply(Vec x) { return times_sigmoid(x, x * factor(x, kCubic)); }
 
   // Through e = exp(-|u|), so that 1 - w does not cancel.
   NPU_INLINE static Weight weight(Vec x) {
-    const Vec e = exp_saturating(-abs(x * factor(x, kCubic)));
-    const Vec upper = 1.0F / (1.0F + e);
-    const Vec lower = e * upper;
+    const Decay e(at_most(abs(x * factor(x, kCubic)), 88.0F));
+    const Vec inverse = 1.0F / (e.below + e.above);
+    const Vec upper = e.below * inverse;
+    const Vec lower = e.above * inverse;
     return {x < 0.0F ? lower : upper, lower * upper * factor(x, 3 * kCubic)};
   }
 };
@@ -77,6 +104,26 @@ void for_each_piece(int64_t rows, int64_t columns, const Body& body) {
   });
 }
 
+// fill_each in two stages, with a block of floats between them. Rounding at the end of a sigmoid's long chain would
+// leave too few vectors in flight, and several outputs would be streamed half a cache line at a time.
+template <size_t kCount, class T, class Value>
+NPU_INLINE void fill_staged(int64_t n, const Output<T> (&outs)[kCount], const Value value) {
+  constexpr int64_t kBlock = 256;
+  alignas(64) float block[kCount][kBlock];
+  for (int64_t first = 0; first < n; first += kBlock) {
+    const int64_t length = smaller(n - first, kBlock);
+    for_each_vector(length, [&](int64_t i, int64_t count) {
+      const Vecs<kCount> values = value(first + i, count);
+      for (size_t k = 0; k < kCount; ++k) {
+        store(block[k] + i, values.of[k]);
+      }
+    });
+    for (size_t k = 0; k < kCount; ++k) {
+      fill_each(length, {outs[k] + first}, [&](int64_t i, int64_t /*count*/) { return Vecs<1>{{load(block[k] + i)}}; });
+    }
+  }
+}
+
 // Where a piece lies: in x, and in the tensors of half its size.
 struct Offsets {
   Offsets(const GatedShape& shape, int64_t row, int64_t first)
@@ -118,9 +165,11 @@ void run<kIsa>(const Gated& task) {
       const T* value = static_cast<const T*>(task.x) + at.value;
       const Output<T> y = Output<T>(task.y, total) + at.half;
       if (kIsSilu<F> || task.activated == nullptr) {
-        return map(n, y, [](Vec g, Vec v) { return F::apply(g) * v; }, gate, value);
+        return fill_staged(n, {y}, [=](int64_t i, int64_t count) {
+          return Vecs<1>{{F::apply(load(gate + i, count)) * load(value + i, count)}};
+        });
       }
-      fill_each(n, {y, Output<T>(task.activated, total) + at.half}, [=](int64_t i, int64_t count) {
+      fill_staged(n, {y, Output<T>(task.activated, total) + at.half}, [=](int64_t i, int64_t count) {
         const Vec activated = F::apply(load(gate + i, count));
         return Vecs<2>{{activated * load(value + i, count), activated}};
       });
@@ -139,7 +188,7 @@ void run<kIsa>(const GatedBackward& task) {
       const T* value = static_cast<const T*>(task.x) + at.value;
       const T* dy = static_cast<const T*>(task.dy) + at.half;
       const T* saved = kIsSilu<F> ? nullptr : static_cast<const T*>(task.activated) + at.half;
-      fill_each(n, {dx + at.gate, dx + at.value}, [=](int64_t i, int64_t count) {
+      fill_staged(n, {dx + at.gate, dx + at.value}, [=](int64_t i, int64_t count) {
         const Vec g = load(gate + i, count);
         const Vec grad = load(dy + i, count);
         const Weight w = F::weight(g);
@@ -154,7 +203,7 @@ template <>
 void run<kIsa>(const ClippedSwiglu& task) {
   const auto f = [alpha = task.alpha, limit = task.limit, bias = task.bias](Vec gate, Vec value) {
     const Vec g = at_most(gate, limit);
-    return g / (1.0F + exp_saturating(-alpha * g)) * (at_most(at_least(value, -limit), limit) + bias);
+    return times_sigmoid(g, alpha * g) * (at_most(at_least(value, -limit), limit) + bias);
   };
   const int64_t columns = task.columns;
   with_element_type(task.dtype, [&]<class T>(T) {
