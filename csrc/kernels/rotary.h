@@ -35,6 +35,21 @@ struct Rotary {
   void* y;
 };
 
+// Row i of dcos and dsin, which are contiguous, sums over the rows of dy and x that start at starts[i] + terms[j].
+struct RotaryTableGradient {
+  Dtype dtype;
+  Pairing pairing;  // not kUnzipped
+  int64_t width;
+  int64_t rows;
+  const int64_t* starts;
+  int64_t term_count;
+  const int64_t* terms;
+  const void* dy;
+  const void* x;
+  void* dcos;
+  void* dsin;
+};
+
 // Turns the first `width` elements of each head of a query and a key, by the cache's rows at the token's positions.
 struct CachedRotary {
   // [tokens, count, head_size], with contiguous heads. y is either x, or contiguous.

@@ -93,7 +93,8 @@ def test_random_broadcasts_and_layouts(seed, mode):
         sizes = [rng.choice([1, size]) for size in shape[rng.randrange(len(shape)) : -1]]
         return uniform([*sizes, shape[-1]], -1, 1, dtype)
 
-    operands = (normal(shape, dtype), table(), table())
+    cos = table()
+    operands = (normal(shape, dtype), cos, uniform(cos.shape, -1, 1, dtype) if seed % 3 else table())
     check_mul(*(arrange(tensor, rng.choice(["contiguous", *LAYOUTS])) for tensor in operands), mode)
 
 
@@ -103,6 +104,11 @@ def test_transposed_heads_split_between_threads(mode, dtype):
     x = normal((2, 131, 7, 64), dtype).npu().transpose(1, 2)
     with threads(3):
         check_mul(x, *tables((2, 1, 131, 64), dtype), mode)
+
+
+@pytest.mark.parametrize("rows", [1024, 20_000])
+def test_table_gradients_of_many_rows(rows):
+    check_mul(normal((rows, 6)), *tables((1, 6)), "half")
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
@@ -213,7 +219,7 @@ def test_apply_writes_through_strides(layout):
         lambda good: {"key": good["key"].half()},
         lambda good: {"key": good["key"][:, :2]},
         lambda good: {"key": good["key"][..., :4]},
-        lambda good: {"key": good["query"]},
+        lambda good: {"key": good["query"].flatten()[:72].view(2, 3, 2, 6)},
         lambda good: {"key": good["key"][:, :, :1].expand(2, 3, 4, 6)},
         lambda good: {"sin": good["sin"][..., :4]},
         lambda good: {"cos": good["cos"].repeat(1, 1, 1, 2), "sin": good["sin"].repeat(1, 1, 1, 2)},
@@ -277,6 +283,17 @@ def test_cached_shapes_and_layouts(layout, shape):
         check_cached(torch.randint(5, (2, 3)), query, normal((6, 8)).npu(), 8, table, "interleave")
 
 
+@each_dtype()
+@pytest.mark.parametrize("layout", ["contiguous", "padded_rows", "stepped"])
+def test_one_tensor_passed_as_query_and_key_is_turned_once(layout, dtype):
+    x, cache = normal((3, 2, 8), dtype), normal((3, 8), dtype)
+    cached, given = arrange(x, layout), arrange(x, layout)
+    torch_npu._npu_rotary_embedding(torch.arange(3).npu(), cached, cached[:], 8, cache.npu(), True)
+    cos, sin = (half.repeat(1, 1, 2) for half in cache.npu().unsqueeze(1).chunk(2, -1))
+    for y in (cached, *torch_npu.npu_apply_rotary_pos_emb(given, given[:], cos, sin, "TND")):
+        assert_turned_by_rows(y, x, cache, 8, "half")
+
+
 def test_cached_without_tokens_or_key_heads():
     cache = normal((5, 8))
     results = run(torch_npu.npu_mrope, torch.zeros(0).long(), torch.ones(0, 16), torch.ones(0, 8), cache, 8)
@@ -310,14 +327,14 @@ def test_mrope_takes_each_pair_from_its_axis(sections, cache_mode, axes, mode, d
 @pytest.mark.parametrize("seed", range(20))
 def test_a_position_outside_the_cache_changes_nothing(seed):
     rng = random.Random(seed)
-    tokens, rows, dtype = rng.randint(1, 9), rng.randint(1, 9), rng.choice(FLOAT_TYPES)
-    positions = torch.randint(rows, (3, tokens))
+    tokens, rows, dtype = rng.randint(1, 9), seed % 9, rng.choice(FLOAT_TYPES)
+    positions = torch.randint(max(rows, 1), (3, tokens))
     positions[2, rng.randrange(tokens)] = rng.choice([-1, rows, 2**31, 2**32, 2**63 - 1, -(2**63)])
     x, cache = normal((tokens, 16), dtype), normal((rows, 8), dtype).npu()
     query, key = x.npu(), x.npu()
-    with rejected_by("_npu_rotary_embedding: expected positions"):
+    with pytest.raises(IndexError, match="_npu_rotary_embedding: expected an element of positions"):
         torch_npu._npu_rotary_embedding(positions[2].npu(), query, key, 8, cache, True)
-    with rejected_by("npu_mrope: expected positions"):
+    with pytest.raises(IndexError, match="npu_mrope: expected an element of positions"):
         torch_npu.npu_mrope(positions.npu(), query, key, cache, 8, mrope_section=[2, 1, 1])
     assert_identical(query, x)
     assert_identical(key, x)
@@ -340,7 +357,6 @@ BAD_CACHED = [
     {"cos_sin_cache": torch.ones(8)},
     {"cos_sin_cache": torch.ones(5, 7)},
     {"cos_sin_cache": torch.ones(5, 16)},
-    {"cos_sin_cache": torch.ones(0, 8)},
     {"head_size": 0},
     {"head_size": -8},
 ]

@@ -9,14 +9,17 @@ struct SwapNeighbours {
   static constexpr int lane(int i) { return i + 1 - i % 2 * 2; }
 };
 
+NPU_INLINE Vec swap(Vec v) { return shuffle<SwapNeighbours>(v, v); }
+NPU_INLINE Vec negate_firsts(Vec v) {
+  return v * from_lanes([](int64_t i) { return i % 2 == 0 ? -1.0F : 1.0F; });
+}
+
 template <Pairing kPairing, bool kTransposed, class T, class Table>
 NPU_INLINE void turn_row(int64_t width, const T* x, const Table* cos, const Table* sin, Output<T> y) {
   if constexpr (kPairing == Pairing::kNeighbours) {
-    const auto swap = [](Vec v) { return shuffle<SwapNeighbours>(v, v); };
-    const Vec signs = from_lanes([](int64_t i) { return i % 2 == 0 ? -1.0F : 1.0F; });
     fill_each(width, {y}, [=](int64_t i, int64_t count) {
       const Vec v = load(x + i, count);
-      const Vec s = load(sin + i, count) * signs;
+      const Vec s = negate_firsts(load(sin + i, count));
       return Vecs<1>{{v * load(cos + i, count) + (kTransposed ? swap(v) * swap(s) : swap(v) * s)}};
     });
   } else {
@@ -68,6 +71,29 @@ void turn_rows(const Rotary& task) {
       }
       row += run;
     }
+  });
+}
+
+// dcos += dy * x,  dsin += dy * (x turned by a quarter)
+template <class T>
+NPU_INLINE void add_table_terms(Pairing pairing, int64_t width, const T* dy, const T* x, float* dcos, float* dsin) {
+  const auto add = [=](int64_t i, int64_t count, Vec along, Vec across) {
+    const Vec grad = load(dy + i, count);
+    store(dcos + i, load(dcos + i, count) + grad * along, count);
+    store(dsin + i, load(dsin + i, count) + grad * across, count);
+  };
+  if (pairing == Pairing::kNeighbours) {
+    return for_each_vector(width, [=](int64_t i, int64_t count) {
+      const Vec v = load(x + i, count);
+      add(i, count, v, negate_firsts(swap(v)));
+    });
+  }
+  const int64_t half = width / 2;
+  for_each_vector(half, [=](int64_t i, int64_t count) {
+    const Vec x1 = load(x + i, count);
+    const Vec x2 = load(x + half + i, count);
+    add(i, count, x1, -x2);
+    add(half + i, count, x2, x1);
   });
 }
 
@@ -140,6 +166,29 @@ void run<kIsa>(const Rotary& task) {
       case kUnzipped:
         return turn_rows<kUnzipped, false, T>(task);
     }
+  });
+}
+
+template <>
+void run<kIsa>(const RotaryTableGradient& task) {
+  const int64_t width = task.width;
+  const PerThread<float> sums(task.rows, 2 * width);
+  with_element_type(task.dtype, [&]<class T>(T) {
+    parallel_for(task.rows, task.term_count * width, [&](int64_t begin, int64_t end) {
+      float* dcos = sums.mine();
+      float* dsin = dcos + width;
+      for (int64_t row = begin; row < end; ++row) {
+        std::memset(dcos, 0, 2 * width * sizeof(float));
+        for (int64_t term = 0; term < task.term_count; ++term) {
+          const int64_t offset = task.starts[row] + task.terms[term];
+          add_table_terms(task.pairing, width, static_cast<const T*>(task.dy) + offset,
+                          static_cast<const T*>(task.x) + offset, dcos, dsin);
+        }
+        const auto rounded = [](Vec v) { return v; };
+        map(width, Output<T>(task.dcos, 0) + row * width, rounded, dcos);
+        map(width, Output<T>(task.dsin, 0) + row * width, rounded, dsin);
+      }
+    });
   });
 }
 

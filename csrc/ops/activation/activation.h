@@ -5,8 +5,8 @@
 #include <ATen/ops/gelu_backward.h>
 
 #include "kernels/activation.h"
+#include "ops/choice.h"
 #include "ops/common.h"
-#include "runtime/settings.h"
 
 namespace torch_npu::ops::activation {
 
@@ -30,10 +30,8 @@ inline Tensor activate_backward(Activation f, const Tensor& dy, const Tensor& x)
 }
 
 inline Activation parse_gelu(const char* op, std::string_view approximate) {
-  const std::string form = fold_setting(approximate);
-  TORCH_CHECK(form == "none" || form == "tanh", op, ": approximate argument must be either none or tanh, but got ",
-              approximate);
-  return form == "none" ? Activation::kGelu : Activation::kGeluTanh;
+  return parse_choice(op, "approximate", approximate, {"none", "tanh"}) == 0 ? Activation::kGelu
+                                                                             : Activation::kGeluTanh;
 }
 
 }  // namespace torch_npu::ops::activation

@@ -60,8 +60,7 @@ cache::Indices read_positions(const Problem& problem) {
   cache::Indices positions = cache::read_indices(problem.positions);
   const int64_t rows = problem.cache.size(0);
   for (const int64_t position : positions) {
-    TORCH_CHECK(position >= 0 && position < rows, problem.op,
-                ": expected positions to be rows of cos_sin_cache, in [0, ", rows, "), but got ", position);
+    cache::check_index(problem.op, "positions", position, 0, rows - 1);
   }
   return positions;
 }
@@ -155,8 +154,8 @@ template <auto kTurn>
 void run(const Tensor& positions, const Tensor& query, const Tensor& key, int64_t head_size,
          const Tensor& cos_sin_cache, bool is_neox_style) {
   const Problem problem = checked_problem(positions, query, key, head_size, cos_sin_cache, is_neox_style);
-  check_turnable_in_place(problem.op, query, key);
-  kTurn(problem, query, key, query, key);
+  const Tensor rest = check_turnable_in_place(problem.op, query, key) ? key : new_output(key, {0});
+  kTurn(problem, query, rest, query, rest);
 }
 
 const bool registered = Operator(

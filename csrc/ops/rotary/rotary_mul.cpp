@@ -1,6 +1,7 @@
 // Rotary embeddings whose cosines and sines are given for each element, and broadcast against the input.
 #include <ATen/ExpandUtils.h>
 
+#include "ops/choice.h"
 #include "ops/operator.h"
 #include "ops/rotary/rotation.h"
 #include "runtime/settings.h"
@@ -76,6 +77,11 @@ void launch(const Tensor& input, const Tensor& cos_table, const Tensor& sin_tabl
   kernels::launch(task);
 }
 
+// The transpose of `turned`, for a dy that is already widened.
+Tensor turned_back(const Tensor& dy, const Tensor& cos, const Tensor& sin, Pairing pairing) {
+  return dy * widen(cos) - quarter_turn(dy * widen(sin), pairing);
+}
+
 // The gradient of npu_rotary_mul's input alone. It is all that training needs, since the tables are constants.
 namespace input_gradient {
 
@@ -88,9 +94,7 @@ Tensor output(const Tensor& grad, const Tensor& r1, const Tensor& r2, std::strin
 
 Tensor plain(const Tensor& grad, const Tensor& r1, const Tensor& r2, std::string_view rotary_mode) {
   const Tensor dx = output(grad, r1, r2, rotary_mode);
-  const Tensor dy = widen(grad);
-  const Tensor across = quarter_turn(dy * widen(in_dtype_of(grad, r2)), parse_mode(kOp, rotary_mode));
-  return dx.copy_(dy * widen(in_dtype_of(grad, r1)) - across);
+  return dx.copy_(turned_back(widen(grad), in_dtype_of(grad, r1), in_dtype_of(grad, r2), parse_mode(kOp, rotary_mode)));
 }
 
 Tensor tuned(const Tensor& grad, const Tensor& r1, const Tensor& r2, std::string_view rotary_mode) {
@@ -124,23 +128,59 @@ Gradients outputs(const Tensor& grad, const Tensor& self, const Tensor& r1, cons
   return {checked_output(kOp, self, r1, r2), new_output(self, r1.sym_sizes()), new_output(self, r2.sym_sizes())};
 }
 
-template <auto kInputGradient>
-Gradients run(const Tensor& grad, const Tensor& self, const Tensor& r1, const Tensor& r2,
-              std::string_view rotary_mode) {
-  const auto [unused, dcos, dsin] = outputs(grad, self, r1, r2, rotary_mode);
-  const Tensor rounded = in_dtype_of(self, grad);
-  const Tensor dy = widen(rounded);
+Gradients plain(const Tensor& grad, const Tensor& self, const Tensor& r1, const Tensor& r2,
+                std::string_view rotary_mode) {
+  const auto [dx, dcos, dsin] = outputs(grad, self, r1, r2, rotary_mode);
+  const Pairing pairing = parse_mode(kOp, rotary_mode);
+  const Tensor dy = widen(in_dtype_of(self, grad));
   const Tensor x = widen(self);
-  return {kInputGradient(rounded, r1, r2, rotary_mode), dcos.copy_(at::sum_to(dy * x, r1.sym_sizes())),
-          dsin.copy_(at::sum_to(dy * quarter_turn(x, parse_mode(kOp, rotary_mode)), r2.sym_sizes()))};
+  return {dx.copy_(turned_back(dy, in_dtype_of(self, r1), in_dtype_of(self, r2), pairing)),
+          dcos.copy_(at::sum_to(dy * x, r1.sym_sizes())),
+          dsin.copy_(at::sum_to(dy * quarter_turn(x, pairing), r2.sym_sizes()))};
+}
+
+// The offsets of the rows of a contiguous x, along the dimensions over which the table is broadcast, or the others.
+std::vector<int64_t> row_offsets(const Tensor& x, const Tensor& table, bool broadcast) {
+  std::vector<int64_t> offsets{0};
+  for (int64_t dim = -2; dim >= -x.dim(); --dim) {
+    if ((dim < -table.dim() || table.size(dim) == 1) == broadcast) {
+      const size_t inner = offsets.size();
+      offsets.resize(inner * x.size(dim));
+      for (size_t i = inner; i < offsets.size(); ++i) {
+        offsets[i] = offsets[i - inner] + x.stride(dim);
+      }
+    }
+  }
+  return offsets;
+}
+
+Gradients tuned(const Tensor& grad, const Tensor& self, const Tensor& r1, const Tensor& r2,
+                std::string_view rotary_mode) {
+  // The kernel adds a row's terms one by one, on one thread. The chip has the same limit.
+  constexpr int64_t kMostTerms = 1024;
+  const auto dtype = kernel_dtype(self);
+  if (!dtype || !suits_kernel(self) || r1.sizes() != r2.sizes() || self.numel() / kMostTerms > r1.numel()) {
+    return plain(grad, self, r1, r2, rotary_mode);
+  }
+  auto [dx, dcos, dsin] = outputs(grad, self, r1, r2, rotary_mode);
+  const Pairing pairing = parse_mode(kOp, rotary_mode);
+  const Tensor dy = in_dtype_of(self, grad).contiguous();
+  const Tensor x = self.contiguous();
+  launch(dy, r1, r2, dx, pairing, /*transposed=*/true);
+  const std::vector<int64_t> rows = row_offsets(x, r1, /*broadcast=*/false);
+  const std::vector<int64_t> terms = row_offsets(x, r1, /*broadcast=*/true);
+  kernels::launch(kernels::RotaryTableGradient{*dtype, pairing, x.size(-1), std::ssize(rows), rows.data(),
+                                               std::ssize(terms), terms.data(), dy.const_data_ptr(), x.const_data_ptr(),
+                                               dcos.mutable_data_ptr(), dsin.mutable_data_ptr()});
+  return {dx, dcos, dsin};
 }
 
 const bool registered = Operator(
                             "npu::npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, "
                             "str rotary_mode='half') -> (Tensor, Tensor, Tensor)")
                             .shapes<outputs>()
-                            .plain<run<input_gradient::plain>>()
-                            .cpu<run<input_gradient::tuned>>()
+                            .plain<plain>()
+                            .cpu<tuned>()
                             .done({.arguments = {0, 1, 2, 3}, .results = {0, 1, 2}});
 
 }  // namespace backward
@@ -252,17 +292,13 @@ namespace apply {
 
 constexpr const char* kOp = "npu_apply_rotary_pos_emb";
 
-// Returns the mode, folded.
-std::string check(const Tensor& query, const Tensor& key, const Tensor& cos, const Tensor& sin, std::string_view layout,
-                  std::string_view rotary_mode) {
-  std::string mode = fold_setting(rotary_mode);
-  TORCH_CHECK(mode == "half" || mode == "quarter" || mode == "interleave", kOp,
-              ": rotary_mode should be half/quarter/interleave, but got ", rotary_mode);
+enum class Mode : uint8_t { kHalf, kQuarter, kInterleave };
+
+Mode check(const Tensor& query, const Tensor& key, const Tensor& cos, const Tensor& sin, std::string_view layout,
+           std::string_view rotary_mode) {
+  const auto mode = static_cast<Mode>(parse_choice(kOp, "rotary_mode", rotary_mode, {"half", "quarter", "interleave"}));
   // Broadcasting finds the heads, so the layout decides only the rank. Callers name BSND tensors BSH too.
-  const std::string order = fold_setting(layout);
-  TORCH_CHECK(order == "bsnd" || order == "bsh" || order == "sbnd" || order == "bnsd" || order == "tnd", kOp,
-              ": expected layout to be BSND, BSH, SBND, BNSD or TND, but got ", layout);
-  const int64_t rank = order == "tnd" ? 3 : 4;
+  const int64_t rank = parse_choice(kOp, "layout", layout, {"TND", "BSND", "BSH", "SBND", "BNSD"}) == 0 ? 3 : 4;
   for (const Tensor* tensor : {&query, &key, &cos, &sin}) {
     TORCH_CHECK(tensor->dim() == rank, kOp, ": expected tensors of ", rank, " dimensions in layout ", layout,
                 ", but got shape ", tensor->sym_sizes());
@@ -272,7 +308,7 @@ std::string check(const Tensor& query, const Tensor& key, const Tensor& cos, con
   TORCH_CHECK(key.sym_size(-1) == query.sym_size(-1) && cos.sym_size(-1) <= query.sym_size(-1), kOp,
               ": expected query and key to have one head size, and cos at most that, but got shapes ",
               query.sym_sizes(), ", ", key.sym_sizes(), " and ", cos.sym_sizes());
-  check_pairs(kOp, cos.sym_sizes(), mode == "quarter" ? 4 : 2);
+  check_pairs(kOp, cos.sym_sizes(), mode == Mode::kQuarter ? 4 : 2);
   for (const Tensor* tensor : {&query, &key}) {
     c10::SymDimVector shape(tensor->sym_sizes());
     shape.back() = cos.sym_size(-1);
@@ -299,16 +335,20 @@ void turn_tuned(const Tensor& x, const Tensor& cos, const Tensor& sin, Pairing p
 template <auto kTurn>
 std::tuple<Tensor, Tensor> run(const Tensor& query, const Tensor& key, const Tensor& cos, const Tensor& sin,
                                std::string_view layout, std::string_view rotary_mode) {
-  const std::string mode = check(query, key, cos, sin, layout, rotary_mode);
-  check_turnable_in_place(kOp, query, key);
+  const Mode mode = check(query, key, cos, sin, layout, rotary_mode);
+  const bool separate = check_turnable_in_place(kOp, query, key);
   const int64_t width = cos.size(-1);
   const auto halved = [width](const Tensor& t) { return t.narrow(-1, 0, width).unflatten(-1, {2, width / 2}); };
-  for (const Tensor* x : {&query, &key}) {
-    if (mode == "quarter") {
-      kTurn(halved(*x), halved(cos), halved(sin), Pairing::kHalves);
+  const auto turn = [&](const Tensor& x) {
+    if (mode == Mode::kQuarter) {
+      kTurn(halved(x), halved(cos), halved(sin), Pairing::kHalves);
     } else {
-      kTurn(*x, cos, sin, mode == "half" ? Pairing::kHalves : Pairing::kNeighbours);
+      kTurn(x, cos, sin, mode == Mode::kHalf ? Pairing::kHalves : Pairing::kNeighbours);
     }
+  };
+  turn(query);
+  if (separate) {
+    turn(key);
   }
   return {query, key};
 }

@@ -5,7 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "kernels/rotary.h"
-#include "ops/common.h"
+#include "ops/cache/rows.h"
 
 namespace torch_npu::ops::rotary {
 
@@ -30,16 +30,23 @@ inline void check_key_dtype(const char* op, const Tensor& query, const Tensor& k
               " as query is, but got ", key.scalar_type());
 }
 
-// An element that is reached twice would be turned twice.
-inline void check_turnable_in_place(const char* op, const Tensor& query, const Tensor& key) {
-  const at::MemOverlapStatus shared = at::get_overlap_status(query, key);
-  TORCH_CHECK(query.numel() == 0 || (shared != at::MemOverlapStatus::Full && shared != at::MemOverlapStatus::Partial),
-              op, ": expected query and key, which are written in place, not to overlap, but they share memory");
+// An element that is reached twice would be turned twice. Callers that have one tensor to turn pass it as both, so that
+// is allowed: the result says whether the key is left to turn after the query.
+inline bool check_turnable_in_place(const char* op, const Tensor& query, const Tensor& key) {
   for (const Tensor* tensor : {&query, &key}) {
-    TORCH_CHECK(tensor->numel() == 0 || at::has_internal_overlap(*tensor) != at::MemOverlap::Yes, op,
-                ": expected query and key, which are written in place, not to be expanded, but got strides ",
-                tensor->strides());
+    if (tensor->numel() > 0) {
+      cache::check_writable(op, "query and key", *tensor);
+    }
   }
+  if (query.is_alias_of(key) && query.storage_offset() == key.storage_offset() && query.sizes() == key.sizes() &&
+      query.strides() == key.strides()) {
+    return false;
+  }
+  const at::MemOverlapStatus shared = at::get_overlap_status(query, key);
+  TORCH_CHECK(shared != at::MemOverlapStatus::Full && shared != at::MemOverlapStatus::Partial, op,
+              ": expected query and key, which are written in place, to be separate or the same, but shapes ",
+              query.sizes(), " and ", key.sizes(), " overlap");
+  return true;
 }
 
 }  // namespace torch_npu::ops::rotary
