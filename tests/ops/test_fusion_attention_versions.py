@@ -19,6 +19,7 @@ from fusion_cases import (
 )
 from op_checks import assert_identical, leaf, normal, rejected_by
 
+import torch_npu
 from torch_npu import npu_fusion_attention_grad_v3, npu_fusion_attention_v2, npu_fusion_attention_v3
 
 ENDS = {"actual_seq_qlen": torch.tensor([2, 5]), "actual_seq_kvlen": torch.tensor([3, 9, 7], dtype=torch.int32)[::2]}
@@ -72,26 +73,32 @@ def test_v3_takes_lengths_and_gives_its_seed_on_the_host(dtype):
     assert_same_function(out, packed_reference(*inputs, [2, 5], [3, 7], prefix), [*inputs, sink])
 
 
-def test_v3_writes_into_given_outputs():
-    inputs = [x.detach() for x in packed_operands(5, 7, torch.float16)]
-    options = ENDS | {"keep_prob": 0.8}
+@pytest.mark.parametrize("layout", ["TND", "SBH"])
+def test_v3_writes_into_outputs_allocated_beforehand(layout):
+    tensors = packed_operands(5, 7, torch.float16) if layout == "TND" else map(FROM_BNSD[layout], operands())
+    inputs = [x.detach() for x in tensors]
+    options = {"keep_prob": 0.8, "sink": normal(HEADS).npu()} | (ENDS if layout == "TND" else {})
 
-    def assert_writes(operator, names, *args, **keywords):
+    def assert_writes(name, outs, *args, **keywords):
+        operator, args, keywords = getattr(torch_npu, name), (*args, HEADS, layout), options | keywords
+        workspace = getattr(torch_npu, f"_{name}_get_max_workspace")(*args, **keywords)
         torch.manual_seed(3)
-        expected = operator(*args, HEADS, "TND", **options, **keywords)
-        outs = [inputs[0].new_empty(0) if x is None else torch.full_like(x, 9) for x in expected]
+        expected = operator(*args, **keywords)
         torch.manual_seed(3)
-        keywords |= dict(zip(names.split(), outs, strict=True), workspace=torch.empty(8, device="npu"))
-        actual = operator.out(*args, HEADS, "TND", **options, **keywords)
+        actual = operator.out(*args, **keywords, workspace=workspace, out=outs)
         for ours, out, theirs in zip(actual, outs, expected, strict=True):
             assert ours is out
-            assert_identical(ours, out[:0] if theirs is None else theirs)
-        return actual
+            if theirs is not None and theirs.numel() > 0:
+                assert_identical(ours, theirs)
+        with rejected_by(rf"{name}: expected out\[0\] to have shape"):
+            operator.out(*args, **keywords, out=[outs[0][1:], *outs[1:]])
 
-    names = "attention_score softmax_max softmax_sum softmax_out seed offset"
-    out, largest, total, _, seed, offset = assert_writes(npu_fusion_attention_v3, names, *inputs)
+    out, largest, total = torch_npu._npu_fusion_attention_v3_infer_output(*inputs, HEADS, layout)
+    seed, offset = (torch.empty(1, dtype=torch.int64, device="npu") for _ in range(2))
+    assert_writes("npu_fusion_attention_v3", [out, largest, total, torch.empty_like(total), seed, offset], *inputs)
     saved = {"attention_in": out, "softmax_max": largest, "softmax_sum": total, "seed": seed, "offset": offset}
-    assert_writes(npu_fusion_attention_grad_v3, "dq dk dv dpse dsink", *inputs, out, **saved)
+    gradients = torch_npu._npu_fusion_attention_grad_v3_infer_output(*inputs, sink=options["sink"])
+    assert_writes("npu_fusion_attention_grad_v3", gradients, *inputs, out, **saved)
 
 
 def test_v3_repeats_its_dropout_in_a_traced_graph():

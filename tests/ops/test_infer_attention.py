@@ -9,6 +9,7 @@ import torch
 from infer_cases import (
     HEADS,
     KV_HEADS,
+    SCALE,
     SIZE,
     Pager,
     band_mask,
@@ -131,6 +132,37 @@ def test_compressed_masks(mode, tokens, band, triangle):
     expected.check(out, FLOAT, lse)
     for prompt_mode in (mode, mode + 10):
         expected.check(prompt(*tensors, atten_mask=triangle[None, None], sparse_mode=prompt_mode, **settings), FLOAT)
+
+
+@pytest.mark.parametrize("mode", [2, 3, 4])
+def test_a_compressed_mask_must_be_the_triangle(mode, triangle):
+    for mask in (~triangle, triangle.T):
+        with rejected_by("npu_fused_infer_attention_score: .*True above its diagonal"):
+            fused(*operands(1, 5, 9), atten_mask=mask, sparse_mode=mode)
+
+
+def test_a_windowed_call_as_vllm_ascend_makes_it(triangle):
+    """Its lengths are tensors, and some of its versions draw the window into the compressed mask."""
+    query, *caches = operands(4, 19, 33)
+    pager = Pager(4, 33, 8)
+    out, _ = torch_npu.npu_fused_infer_attention_score_v2(
+        in_layout(query, "TND", QUERY_LENGTHS).npu(),
+        *(pager(cache, "BSH").npu() for cache in caches),
+        num_query_heads=HEADS,
+        num_key_value_heads=KV_HEADS,
+        input_layout="TND",
+        pre_tokens=4,
+        next_tokens=0,
+        atten_mask=triangle | torch.ones_like(triangle).tril_(-5),
+        sparse_mode=4,
+        softmax_scale=SCALE,
+        block_table=pager.table.npu(),
+        block_size=8,
+        actual_seq_qlen=torch.tensor(QUERY_LENGTHS).cumsum(0),
+        actual_seq_kvlen=torch.tensor(KEY_LENGTHS, dtype=torch.int32),
+    )
+    expected = reference(query, *caches, PADDING | band_mask(19, 33, SHIFTS, 4))
+    expected.map(lambda tensor: in_layout(tensor, "TND", QUERY_LENGTHS)).check(out, FLOAT)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8])
@@ -296,6 +328,48 @@ def test_a_shared_prefix_comes_before_each_sequence(layout, length, triangle):
     reference(query, *whole, hidden).map(lambda tensor: in_layout(tensor, layout)).check(out, FLOAT)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_random_paged_batches(seed, triangle):
+    """Sequences of a few rows and of many take different kernels, whose blocks these sizes straddle."""
+    rng = random.Random(seed)
+    dtype = rng.choice([FLOAT, torch.float16, torch.bfloat16])
+    batch, kv_heads, group = rng.randint(1, 4), rng.choice([1, 2, 3, 11]), rng.choice([1, 2, 3, 5])
+    size, value_size = (rng.choice([1, 16, 20, 48]) for _ in range(2))
+    query_lengths = [rng.choice([1, 1, 2, 3, 9, 41]) for _ in range(batch)]
+    key_lengths = [rng.choice([0, 1, 31, 33, 100, 200]) for _ in range(batch)]
+    queries, keys, window = max(query_lengths), max(key_lengths) + 1, rng.choice([0, 7, 70, 999])
+    query = normal((batch, kv_heads * group, queries, size), dtype)
+    caches = [normal((batch, kv_heads, keys, each), dtype) for each in (size, value_size)]
+    pager, pages = Pager(batch, keys, rng.choice([1, 5, 16, 128])), rng.choice(["BSH", "BNSD"])
+    out, lse = fused(
+        in_layout(query, "TND", query_lengths),
+        *(pager(cache, pages) for cache in caches),
+        input_layout="TND",
+        num_heads=kv_heads * group,
+        num_key_value_heads=kv_heads,
+        block_table=pager.table,
+        actual_seq_lengths=ends(query_lengths),
+        actual_seq_lengths_kv=key_lengths,
+        atten_mask=triangle,
+        sparse_mode=4,
+        pre_tokens=window,
+        next_tokens=0,
+        softmax_lse_flag=True,
+    )
+    shifts = [length - count for count, length in zip(query_lengths, key_lengths, strict=True)]
+    hidden = padding_mask(query_lengths, queries, key_lengths, keys) | band_mask(queries, keys, shifts, window)
+    expected = reference(query, *caches, hidden)
+    expected.map(lambda tensor: in_layout(tensor, "TND", query_lengths)).check(out, dtype, lse)
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+@pytest.mark.parametrize("spoiled", range(3), ids=["query", "key", "value"])
+def test_nan_reaches_the_rows_that_read_it(spoiled, queries):
+    tensors = operands(2, queries, 250)
+    tensors[spoiled][1, 1, 0, 3] = math.nan
+    assert torch.equal(fused(*tensors)[0].isnan().cpu(), reference(*tensors).out.isnan())
+
+
 def test_sinks_take_a_share_of_each_row():
     tensors, sinks = operands(2, 5, 9, torch.bfloat16), normal(HEADS, torch.bfloat16, mean=2)
     out, lse = fused_v2(*tensors, learnable_sink=sinks, actual_seq_kvlen=[9, 0], return_softmax_lse=True)
@@ -414,6 +488,12 @@ def test_an_absurd_output_is_refused_before_it_is_allocated():
     query, value = torch.zeros(1, 1, 1).npu().expand(1, 2**20, 1), torch.zeros(1, 1, 2**17).npu()
     with pytest.raises(torch.OutOfMemoryError, match="npu_prompt_flash_attention"):
         call(torch_npu.npu_prompt_flash_attention, query, query[:, :1], value)
+
+
+def test_an_absurd_batch_is_refused():
+    query = torch.zeros(1, 1, 1).npu().expand(2**33, 1, 1)
+    with rejected_by("npu_incre_flash_attention: .*sequences"):
+        torch_npu.npu_incre_flash_attention(query, query, query[..., :0])
 
 
 @pytest.mark.parametrize("pages", ["BSH", "NZ"])

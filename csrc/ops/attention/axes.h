@@ -2,11 +2,22 @@
 // positions of all sequences, N the heads, D their size, and H the last two merged.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <string>
 #include <string_view>
 
 #include "ops/common.h"
 
 namespace torch_npu::ops::attention {
+
+// Upstream reads a layout's name whatever its case and spaces.
+inline std::string canonical_layout(std::string name) {
+  std::erase_if(name, [](unsigned char letter) { return std::isspace(letter) != 0; });
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::toupper(letter); });
+  return name;
+}
 
 struct Extents {
   c10::SymInt batch = 1;
@@ -19,6 +30,11 @@ struct Axes {
   std::string_view letters;
 
   bool packed() const { return letters.find('T') != std::string_view::npos; }
+
+  bool merges_heads() const { return letters.back() == 'H'; }
+
+  // The dimension of the first of these letters that the layout has.
+  int64_t find(std::string_view any) const { return static_cast<int64_t>(letters.find_first_of(any)); }
 
   // Checks that the tensor has these axes and a positive number of `heads`. Without a B, the batch is 1.
   Extents measure(const char* op, const char* name, const Tensor& tensor, int64_t heads) const {
@@ -61,7 +77,7 @@ struct Axes {
       sizes[axis] = tensor.size(dim);
       strides[axis] = tensor.stride(dim);
     }
-    if (letters.back() == 'H') {
+    if (merges_heads()) {
       sizes[3] /= heads;
       strides[1] = sizes[3] * strides[3];
     }

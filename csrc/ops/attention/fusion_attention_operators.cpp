@@ -1,9 +1,9 @@
 // The three versions of npu_fusion_attention and of its gradient. v2 adds ropes and kinds of pse; v3 has tensors on the
 // host where the first has lists of lengths, a seed and an offset.
 #include <ATen/Context.h>
-#include <ATen/native/Resize.h>
 #include <ATen/ops/full.h>
 
+#include "ops/attention/capture.h"
 #include "ops/attention/fusion_attention.h"
 #include "ops/attention/fusion_attention_call.h"
 #include "ops/operator.h"
@@ -165,22 +165,55 @@ void run_backward(const OperatorHandle& op, Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
-// The out overloads. Their workspace is the chip's scratch memory, of which we need none.
-void run_into(const OperatorHandle& op, Stack* stack) {
-  Call call(op, stack);
-  const Stack results = call.pass_to(op.operator_name().name.c_str());
-  const auto outs = c10::ArrayRef(op.schema().arguments()).slice(op.schema().arguments().size() - results.size());
-  for (size_t i = 0; i < results.size(); ++i) {
-    const Tensor out = call.tensor(outs[i].name());
-    if (results[i].isTensor() && results[i].toTensor().defined()) {
-      const Tensor& result = results[i].toTensor();
-      TORCH_CHECK(result.sym_numel() == 0 || out.scalar_type() == result.scalar_type(), call.op(), ": expected ",
-                  outs[i].name(), " to be ", result.scalar_type(), ", but got ", out.scalar_type());
-      at::native::resize_output_symint(out, result.sym_sizes());
-      out.copy_(result);
-    }
-    stack->emplace_back(out);
+// These two allocate the outputs of the out overloads.
+std::tuple<Tensor, Tensor, Tensor> new_results(const Tensor& query, const Tensor& key, const Tensor& value,
+                                               int64_t head_num, std::string_view input_layout) {
+  Arguments arguments{};
+  arguments.query = query;
+  arguments.key = key;
+  arguments.value = value;
+  arguments.head_num = head_num;
+  arguments.input_layout = input_layout;
+  arguments.keep_prob = 1;
+  if (attention::canonical_layout(arguments.input_layout) == "TND") {
+    arguments.actual_seq_qlen = arguments.actual_seq_kvlen = {0};
   }
+  const auto [out, max, sum] = forward({"_npu_fusion_attention_v3_infer_output", arguments}, Stage::kShapes);
+  return {out, max, sum};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> new_gradients(const Tensor& query, const Tensor& key,
+                                                                 const Tensor& value, const OptionalTensor& pse,
+                                                                 const OptionalTensor& sink) {
+  const auto like = [](const Tensor& tensor) {
+    check_output_size("_npu_fusion_attention_grad_v3_infer_output", tensor.sym_sizes());
+    return new_output(tensor, tensor.sym_sizes());
+  };
+  return {like(query), like(key), like(value), pse ? like(*pse) : new_output(query, {0}),
+          sink ? like(*sink) : new_output(key, {0}, at::kFloat)};
+}
+
+// `prefix` is a list of SymInt in the operators, and of int in their companions for graph capture.
+std::string forward_arguments(const char* integer) {
+  return c10::str(
+      "Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "
+      "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
+      "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, ",
+      integer,
+      "[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
+      "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None");
+}
+
+std::string backward_arguments(const char* integer) {
+  return c10::str(
+      "Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, Tensor? pse=None, "
+      "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? softmax_max=None, Tensor? softmax_sum=None, "
+      "Tensor? softmax_in=None, Tensor? attention_in=None, float scale_value=1., float keep_prob=1., "
+      "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, Tensor? seed=None, "
+      "Tensor? offset=None, ",
+      integer,
+      "[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
+      "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None");
 }
 
 }  // namespace v3
@@ -256,23 +289,8 @@ const std::array registered = {
         "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None, "
         "int[]? kv_start_idx=None, str softmax_layout=\"\", Tensor? sink=None, Tensor? dropout_mask=None, "
         "int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)"),
-    define_forward<kForwardV3, kBackwardV3>(
-        "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "
-        "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
-        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None, "
-        "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
-        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) -> (Tensor, "
-        "Tensor, Tensor, Tensor, Tensor, Tensor)"),
-    Operator(
-        "npu::npu_fusion_attention_v3.out(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, "
-        "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
-        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
-        "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
-        "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None, "
-        "Tensor? workspace=None, *, Tensor(a!) attention_score, Tensor(b!) softmax_max, Tensor(c!) softmax_sum, "
-        "Tensor(d!) softmax_out, Tensor(e!) seed, Tensor(f!) offset) -> (Tensor(a!), Tensor(b!), Tensor(c!), "
-        "Tensor(d!), Tensor(e!), Tensor(f!))")
-        .done(),
+    define_forward<kForwardV3, kBackwardV3>("(" + v3::forward_arguments("SymInt") +
+                                            ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"),
     Operator("npu::npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
              "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
              "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
@@ -285,24 +303,16 @@ const std::array registered = {
     Operator(kBackwardV2 + kBackwardV2Arguments + kBackwardV2Results).done(),
     Operator(kOwnBackward + kBackwardV2Arguments + ", Tensor? dropout_mask=None, bool of_pse=True" + kBackwardV2Results)
         .done(),
-    Operator("npu::npu_fusion_attention_grad_v3(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
-             "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-             "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
-             "float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
-             "int inner_precise=0, Tensor? seed=None, Tensor? offset=None, SymInt[]? prefix=None, "
-             "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
-             "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) -> (Tensor, "
-             "Tensor, Tensor, Tensor, Tensor)")
+    Operator(
+        c10::str(kBackwardV3, "(", v3::backward_arguments("SymInt"), ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)"))
         .done(),
-    Operator("npu::npu_fusion_attention_grad_v3.out(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
-             "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-             "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, "
-             "float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
-             "int inner_precise=0, Tensor? seed=None, Tensor? offset=None, int[]? prefix=None, "
-             "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
-             "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None, "
-             "Tensor? workspace=None, Tensor(a!) dq, Tensor(b!) dk, Tensor(c!) dv, Tensor(d!) dpse, "
-             "Tensor(e!) dsink) -> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!), Tensor(e!))")
+    Operator("npu::_npu_fusion_attention_v3_infer_output(Tensor query, Tensor key, Tensor value, int head_num, "
+             "str input_layout) -> (Tensor, Tensor, Tensor)")
+        .plain<v3::new_results>()
+        .done(),
+    Operator("npu::_npu_fusion_attention_grad_v3_infer_output(Tensor query, Tensor key, Tensor value, "
+             "Tensor? pse=None, Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+        .plain<v3::new_gradients>()
         .done(),
 };
 
@@ -329,9 +339,8 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
     add_kernel<v3::run_forward>(m, kForwardV3, key);
     add_kernel<v3::run_backward>(m, kBackwardV3, key);
   }
-  for (const std::string name : {kForwardV3, kBackwardV3}) {
-    add_kernel<v3::run_into>(m, name + ".out", DispatchKey::CompositeExplicitAutograd);
-  }
+  attention::define_capture_operators(m, "npu_fusion_attention_v3", v3::forward_arguments("int"), 6);
+  attention::define_capture_operators(m, "npu_fusion_attention_grad_v3", v3::backward_arguments("int"), 5);
 }
 
 }  // namespace

@@ -1,61 +1,34 @@
 #include "ops/attention/fusion_attention_problem.h"
 
 #include <array>
-#include <cstring>
+
+#include "ops/attention/compressed_mask.h"
 
 namespace torch_npu::ops::fusion_attention {
 namespace {
 
-constexpr int64_t kCompressedSize = 2048;
+using attention::canonical_layout;
+using attention::kCompressedSize;
+
 constexpr int64_t kCompressedPrefixRows = 3072;
 constexpr int64_t kStatisticsCopies = 8;  // the chip writes a 32-byte block for each row
 
 int64_t start(at::IntArrayRef ends, size_t sequence) { return sequence == 0 ? 0 : ends[sequence - 1]; }
 int64_t length(at::IntArrayRef ends, size_t sequence) { return ends[sequence] - start(ends, sequence); }
 
-std::string canonical(std::string setting) {
-  std::erase_if(setting, [](unsigned char letter) { return std::isspace(letter) != 0; });
-  std::ranges::transform(setting, setting.begin(), [](unsigned char letter) { return std::toupper(letter); });
-  return setting;
-}
-
-// Whether a matrix of bytes is nonzero exactly above its diagonal. libc scans at memory speed, which ATen does not.
-bool is_causal(const Tensor& mask) {
-  static constexpr std::array<char, kCompressedSize> kZeros{};
-  const Tensor host = mask.stride(1) == 1 ? mask.cpu() : mask.contiguous().cpu();
-  const int64_t columns = host.size(1);
-  for (int64_t i = 0; i < host.size(0) && columns > 0; ++i) {
-    const char* row = static_cast<const char*>(host.const_data_ptr()) + i * host.stride(0);
-    const int64_t seen = std::min(i + 1, columns);
-    if (std::memcmp(row, kZeros.data(), seen) != 0 || std::memchr(row + seen, 0, columns - seen) != nullptr) {
-      return false;
-    }
-  }
-  return true;
+attention::Axes find_axes(const char* op, const std::string& name) {
+  static constexpr auto kLayouts = std::to_array<std::string_view>({"BSH", "SBH", "BSND", "BNSD", "TND"});
+  const auto* found = std::ranges::find(kLayouts, canonical_layout(name));
+  TORCH_CHECK(found != kLayouts.end(), op, ": the input_layout should be BSH/SBH/BNSD/BSND/TND, but got '", name, "'");
+  return {*found};
 }
 
 }  // namespace
 
-// Where each dimension is. TND has no batch, and BSH and SBH merge the heads with their size.
-struct Problem::Layout {
-  std::string_view name;
-  std::optional<int64_t> batch;
-  int64_t tokens;
-  std::optional<int64_t> heads;
-};
-
-const Problem::Layout& Problem::find_layout(const char* op, const std::string& name) {
-  static constexpr std::array<Layout, 5> kLayouts = {
-      {{"BSH", 0, 1, {}}, {"SBH", 1, 0, {}}, {"BSND", 0, 1, 2}, {"BNSD", 0, 2, 1}, {"TND", {}, 0, 1}}};
-  const auto* found = std::ranges::find(kLayouts, canonical(name), &Layout::name);
-  TORCH_CHECK(found != kLayouts.end(), op, ": the input_layout should be BSH/SBH/BNSD/BSND/TND, but got '", name, "'");
-  return *found;
-}
-
 Problem::Problem(const char* op, Arguments arguments)
-    : Arguments(std::move(arguments)), op_(op), layout_(&find_layout(op, input_layout)) {
+    : Arguments(std::move(arguments)), op_(op), axes_(find_axes(op, input_layout)) {
   TORCH_CHECK_NOT_IMPLEMENTED(!padding_mask.defined(), op, ": padding_mask is not implemented, as on the chip");
-  softmax_layout = canonical(softmax_layout);
+  softmax_layout = canonical_layout(softmax_layout);
   TORCH_CHECK(softmax_layout.empty() || (softmax_layout == "TND" && packed()), op,
               ": expected softmax_layout to be empty, or TND with the input_layout TND, but got '", softmax_layout,
               "' with ", input_layout);
@@ -90,24 +63,22 @@ void Problem::check_operands() {
                                      {"query_rope", &query_rope},
                                      {"key_rope", &key_rope}}) {
     if (tensor->defined()) {
-      TORCH_CHECK(tensor->dim() == std::ssize(layout_->name), op_, ": expected ", name, " to have the dimensions ",
-                  layout_->name, ", but got shape ", tensor->sym_sizes());
+      TORCH_CHECK(tensor->dim() == std::ssize(axes_.letters), op_, ": expected ", name, " to have the dimensions ",
+                  axes_.letters, ", but got shape ", tensor->sym_sizes());
       TORCH_CHECK(tensor->scalar_type() == query.scalar_type(), op_, ": expected ", name, " to be ",
                   query.scalar_type(), ", but got ", tensor->scalar_type());
       check_output_size(op_, tensor->sym_sizes());  // its gradient is as large, however it is expanded
     }
   }
   TORCH_CHECK(head_num > 0, op_, ": expected a positive head_num, but got ", head_num);
-  const std::optional<int64_t> heads = layout_->heads;
-  const c10::SymInt head_size = query.sym_size(-1) / (heads ? 1 : head_num);
-  TORCH_CHECK(head_size > 0 && query.sym_sizes() == c10::SymIntArrayRef(shape(tokens(query), head_num, head_size)), op_,
-              ": expected query to hold head_num = ", head_num, " heads in the layout ", layout_->name,
-              ", but got shape ", query.sym_sizes());
-  key_head_num_ = heads ? key.sym_size(*heads) : key.sym_size(-1) / head_size;
+  const bool merged = axes_.merges_heads();
+  const c10::SymInt head_size = axes_.measure(op_, "query", query, head_num).size;
+  TORCH_CHECK(head_size > 0, op_, ": expected query to have a positive head size, but got shape ", query.sym_sizes());
+  key_head_num_ = merged ? key.sym_size(-1) / head_size : key.sym_size(axes_.find("N"));
   TORCH_CHECK(key_head_num_ > 0 && head_num % key_head_num_ == 0, op_,
               ": expected the heads of key to divide head_num = ", head_num, ", but got ", key_head_num_, " in shape ",
               key.sym_sizes());
-  value_size_ = heads ? value.sym_size(-1) : value.sym_size(-1) / key_head_num_;
+  value_size_ = merged ? value.sym_size(-1) / key_head_num_ : value.sym_size(-1);
   check_shape(op_, "key", key, shape(tokens(key), key_head_num_, head_size));
   check_shape(op_, "value", value, shape(tokens(key), key_head_num_, value_size_));
   check_output_size(op_, {packed() ? 1 : batch(), head_num, tokens(query), value_size_});
@@ -123,7 +94,7 @@ void Problem::check_ropes() const {
   TORCH_CHECK(query_rope.defined() == key_rope.defined(), op_, ": expected query_rope and key_rope together, but got ",
               query_rope.defined() ? "query_rope" : "key_rope", " alone");
   if (query_rope.defined()) {
-    const c10::SymInt size = query_rope.sym_size(-1) / (layout_->heads ? 1 : head_num);
+    const c10::SymInt size = query_rope.sym_size(-1) / (axes_.merges_heads() ? head_num : 1);
     check_shape(op_, "query_rope", query_rope, shape(tokens(query), head_num, size));
     check_shape(op_, "key_rope", key_rope, shape(tokens(key), key_head_num_, size));
   }
@@ -204,26 +175,13 @@ void Problem::check_broadcasts_to_scores(const char* name, const Tensor& tensor)
               c10::SymIntArrayRef(scores), ", but got shape ", tensor.sym_sizes());
 }
 
-bool Problem::packed() const { return !layout_->batch; }
+c10::SymInt Problem::batch() const { return packed() ? std::ssize(actual_seq_qlen) : query.sym_size(axes_.find("B")); }
 
-c10::SymInt Problem::batch() const {
-  const std::optional<int64_t> dim = layout_->batch;
-  return dim ? query.sym_size(*dim) : std::ssize(actual_seq_qlen);
-}
-
-c10::SymInt Problem::tokens(const Tensor& tensor) const { return tensor.sym_size(layout_->tokens); }
+c10::SymInt Problem::tokens(const Tensor& tensor) const { return tensor.sym_size(axes_.find("ST")); }
 
 c10::SymDimVector Problem::shape(const c10::SymInt& tokens, const c10::SymInt& heads,
                                  const c10::SymInt& head_size) const {
-  c10::SymDimVector sizes(query.sym_sizes());
-  sizes[layout_->tokens] = tokens;
-  sizes.back() = head_size;
-  if (const std::optional<int64_t> dim = layout_->heads) {
-    sizes[*dim] = heads;
-  } else {
-    sizes.back() *= heads;
-  }
-  return sizes;
+  return axes_.shape({batch(), heads, tokens, head_size});
 }
 
 c10::SymDimVector Problem::output_shape() const { return shape(tokens(query), head_num, value_size_); }
@@ -299,26 +257,17 @@ Tensor Problem::hidden(const std::vector<Sequence>& sequences) const {
   if (!has_compressed_mask()) {
     return atten_mask.dim() == 2 ? atten_mask.unsqueeze(0).unsqueeze(0) : atten_mask;
   }
-  // Only the corner that the sequences cover is read, so that the check is a small share of any call.
-  int64_t rows = 0;
-  int64_t columns = 0;
-  for (const Sequence& sequence : sequences) {
-    rows = std::clamp(sequence.queries, rows, kCompressedSize);
-    columns = std::max(sequence.keys, columns);
-  }
-  TORCH_CHECK(is_causal(atten_mask.slice(0, 0, rows).slice(1, 0, columns)), op_,
-              ": expected the compressed atten_mask of sparse_mode ", sparse_mode,
-              " to be True above its diagonal and False elsewhere, but got other values");
+  attention::check_compressed_mask(op_, sparse_mode, atten_mask, sequences);
   return {};
 }
 
+// Not Axes::view, whose as_strided would share a gradient among the copies of an expanded tensor.
 Tensor Problem::as_bnsd(const Tensor& tensor, int64_t heads) const {
-  const std::optional<int64_t> batch_dim = layout_->batch;
-  if (!batch_dim) {
+  if (packed()) {
     return tensor.transpose(0, 1).unsqueeze(0);
   }
-  const Tensor split = layout_->heads ? tensor : tensor.unflatten(2, {heads, tensor.size(2) / heads});
-  return split.permute({*batch_dim, layout_->heads.value_or(2), layout_->tokens, 3});
+  const Tensor split = axes_.merges_heads() ? tensor.unflatten(2, {heads, tensor.size(2) / heads}) : tensor;
+  return split.permute({axes_.find("B"), axes_.find("NH"), axes_.find("S"), 3});
 }
 
 Tensor Problem::per_sequence(const Tensor& heads) const {

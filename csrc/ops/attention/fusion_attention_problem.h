@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "ops/attention/axes.h"
 #include "ops/attention/core.h"
 
 namespace torch_npu::ops::fusion_attention {
@@ -70,7 +71,7 @@ class Problem : public Arguments {
   Problem(const char* op, Arguments arguments);
 
   const char* op() const { return op_; }
-  bool packed() const;
+  bool packed() const { return axes_.packed(); }
   c10::SymInt batch() const;  // for TND, the length of actual_seq_qlen
   c10::SymInt tokens(const Tensor& tensor) const;
   c10::SymDimVector output_shape() const;
@@ -95,9 +96,6 @@ class Problem : public Arguments {
   Tensor per_sequence(const Tensor& heads) const;
 
  private:
-  struct Layout;
-  static const Layout& find_layout(const char* op, const std::string& name);
-
   c10::SymDimVector shape(const c10::SymInt& tokens, const c10::SymInt& heads, const c10::SymInt& head_size) const;
   Tensor as_bnsd(const Tensor& tensor, int64_t heads) const;
   bool has_compressed_mask() const;
@@ -111,7 +109,7 @@ class Problem : public Arguments {
   void check_dropout() const;
 
   const char* op_;
-  const Layout* layout_;
+  attention::Axes axes_;
   c10::SymInt key_head_num_;
   c10::SymInt value_size_;
   size_t used_sequences_ = 0;  // of TND

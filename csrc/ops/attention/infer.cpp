@@ -16,11 +16,11 @@ constexpr auto kLayouts =
     std::to_array<std::string_view>({"BSH", "BSND", "BNSD", "NSD", "TND", "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND",
                                      "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"});
 
+// Each costs memory of its own, however the tensors are expanded.
+constexpr int64_t kMostSequences = int64_t{1} << 24U;
+
 std::string_view find_layout(const Arguments& args) {
-  std::string name = args.layout;
-  std::erase_if(name, [](unsigned char letter) { return std::isspace(letter) != 0; });
-  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::toupper(letter); });
-  const auto* found = std::ranges::find(kLayouts, name);
+  const auto* found = std::ranges::find(kLayouts, canonical_layout(args.layout));
   TORCH_CHECK(found != kLayouts.end(), args.op, ": expected input_layout to be one of ", c10::Join(", ", kLayouts),
               ", but got '", args.layout, "'");
   return *found;
@@ -105,6 +105,8 @@ Geometry measure(const Arguments& args) {
                     .out = underscore == std::string_view::npos ? in : Axes{layout.substr(underscore + 1)},
                     .query = in.measure(args.op, "query", args.query, args.heads),
                     .value = measure_cache(args, in, args.value)};
+  TORCH_CHECK(geometry.query.batch.maybe_as_int().value_or(0) <= kMostSequences, args.op,
+              ": expected at most 2^24 sequences, but got ", geometry.query.batch);
   if (!args.block_table.defined()) {
     Extents value = geometry.value;
     value.batch = geometry.query.batch;
@@ -173,7 +175,7 @@ std::tuple<Tensor, Tensor> outputs(const Arguments& args) { return allocate(args
 std::tuple<Tensor, Tensor> attend(const Arguments& args, void (*forward)(const Problem&, const Outputs&)) {
   const Geometry geometry = measure(args);
   auto [out, lse] = allocate(args, geometry);
-  // Its bits choose between float16 and float32 sums, and whether rows that see nothing are zeroed. We always do both.
+  // Its bits ask for float16 sums, and for zeros in rows that see nothing. Our sums are float32, and such rows zero.
   TORCH_CHECK(args.inner_precise >= 0 && args.inner_precise <= 3, args.op,
               ": expected inner_precise to be from 0 to 3, but got ", args.inner_precise);
   TORCH_CHECK(args.out_scale.defined() || !args.out_offset.defined(), args.op, ": expected ", args.out_scale.name,

@@ -5,6 +5,7 @@
 #include <map>
 #include <variant>
 
+#include "ops/attention/capture.h"
 #include "ops/attention/infer.h"
 #include "ops/operator.h"
 #include "ops/quant/encoding.h"
@@ -175,70 +176,34 @@ class Kernel final : public c10::OperatorKernel {
 std::tuple<Tensor, Tensor> plain(const Arguments& args) { return attend(args, forward_plain); }
 std::tuple<Tensor, Tensor> tuned(const Arguments& args) { return attend(args, forward_tuned); }
 
-// The kernels take their scratch memory themselves.
-std::tuple<Tensor, Tensor> workspace(const Arguments& args) { return {new_output(args.query, {0}), Tensor()}; }
-
-// The `out` overloads: the functional operator's arguments, then a workspace and the two outputs.
-void write_out(const c10::OperatorHandle& op, Stack* stack) {
-  const std::string& name = op.schema().name();
-  const std::vector<Tensor> outs = torch::jit::pop(*stack).toTensorVector();
-  TORCH_CHECK(outs.size() == 2, name, ": expected out to hold 2 tensors, but got ", outs.size());
-  torch::jit::drop(*stack, 1);
-  c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
-  const Stack results = torch::jit::pop(*stack, 2);
-  // Callers that want no softmax_lse pass any tensor for it.
-  const size_t written = results[1].toTensor().dim() > 1 ? 2 : 1;
-  for (size_t i = 0; i < written; ++i) {
-    const Tensor& result = results[i].toTensor();
-    const char* which = i == 0 ? "out[0]" : "out[1]";
-    check_gradient(name.c_str(), which, outs[i], result);
-    TORCH_CHECK(outs[i].device() == result.device(), name, ": expected ", which, " to be on ", result.device(),
-                ", but got ", outs[i].device());
-  }
-  for (size_t i = 0; i < written; ++i) {
-    outs[i].copy_(results[i].toTensor());
-  }
-  torch::jit::push(*stack, outs[0], outs[1]);
-}
-
-void implement(const c10::FunctionSchema& schema, c10::DispatchKey key, torch::CppFunction function) {
-  // Never destroyed: a library takes its kernels with it.
-  static auto* const library = new torch::Library(torch::Library::FRAGMENT, "npu", std::nullopt, __FILE__, __LINE__);
-  library->impl(c10::toString(schema.operator_name()).c_str(), torch::dispatch(key, std::move(function)));
-}
-
 constexpr c10::DispatchKey kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
 
-void define(const std::string& text, Family family,
+void define(torch::Library& library, const std::string& text, Family family,
             std::initializer_list<std::pair<c10::DispatchKey, Function>> kernels) {
   Operator(text).done();
   const c10::FunctionSchema schema = torch::jit::parseSchema(text);
   for (const auto& [key, function] : kernels) {
-    implement(schema, key,
-              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, family, function)));
+    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, family, function));
+    library.impl(schema.name().c_str(), torch::dispatch(key, std::move(kernel)));
   }
 }
 
-void define_attention(const std::string& text, Family family) {
-  define(text, family, {{c10::DispatchKey::Meta, outputs}, {kAnyDevice, plain}, {c10::DispatchKey::CPU, tuned}});
+void define_attention(torch::Library& library, const std::string& text, Family family) {
+  define(library, text, family,
+         {{c10::DispatchKey::Meta, outputs}, {kAnyDevice, plain}, {c10::DispatchKey::CPU, tuned}});
 }
 
-// With the operators that graph capture uses to allocate beforehand.
-void define_fused(const char* name, Family family, const char* arguments, const char* shape_arguments) {
-  define_attention(c10::str("npu::", name, "(", arguments, ") -> (Tensor, Tensor)"), family);
-  define(c10::str("npu::_", name, "_get_max_workspace(", arguments, ") -> Tensor"), family, {{kAnyDevice, workspace}});
-  define(c10::str("npu::_", name, "_infer_output(", shape_arguments, ") -> (Tensor, Tensor)"), family,
+void define_fused(torch::Library& library, const char* name, Family family, const char* arguments,
+                  const char* shape_arguments) {
+  define_attention(library, c10::str("npu::", name, "(", arguments, ") -> (Tensor, Tensor)"), family);
+  define(library, c10::str("npu::_", name, "_infer_output(", shape_arguments, ") -> (Tensor, Tensor)"), family,
          {{kAnyDevice, outputs}});
-  // Upstream's generator turns the two outputs of its YAML entry into this list.
-  const std::string out =
-      c10::str("npu::", name, ".out(", arguments, ", Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)");
-  Operator(out).done();
-  implement(torch::jit::parseSchema(out), kAnyDevice, torch::CppFunction::makeFromBoxedFunction<&write_out>());
+  define_capture_operators(library, name, arguments, 2);
 }
 
-const bool registered = [] {
+TORCH_LIBRARY_FRAGMENT(npu, m) {
   define_fused(
-      "npu_fused_infer_attention_score", Family::kFused,
+      m, "npu_fused_infer_attention_score", Family::kFused,
       "Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None, "
       "SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, Tensor? dequant_scale1=None, "
       "Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
@@ -254,7 +219,7 @@ const bool registered = [] {
       "Tensor query, Tensor value, *, str input_layout=\"BSH\", Tensor? quant_scale2=None, Tensor? block_table=None, "
       "int num_heads=1, int num_key_value_heads=0, bool softmax_lse_flag=False, Tensor? query_rope=None");
   define_fused(
-      "npu_fused_infer_attention_score_v2", Family::kFusedV2,
+      m, "npu_fused_infer_attention_score_v2", Family::kFusedV2,
       "Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, Tensor? key_rope=None, "
       "Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, "
       "SymInt[]? actual_seq_kvlen=None, Tensor? block_table=None, Tensor? dequant_scale_query=None, "
@@ -272,6 +237,7 @@ const bool registered = [] {
       "Tensor? quant_scale_out=None, Tensor? block_table=None, int num_query_heads=1, int num_key_value_heads=0, "
       "bool return_softmax_lse=False, Tensor? query_rope=None, int? out_dtype=None");
   define_attention(
+      m,
       "npu::npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None, "
       "Tensor? atten_mask=None, Tensor? pse_shift=None, int[]? actual_seq_lengths=None, Tensor? deq_scale1=None, "
       "Tensor? quant_scale1=None, Tensor? deq_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None, "
@@ -280,6 +246,7 @@ const bool registered = [] {
       "int sparse_mode=0) -> Tensor",
       Family::kPrompt);
   define_attention(
+      m,
       "npu::npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None, "
       "Tensor? atten_mask=None, Tensor? pse_shift=None, SymInt[]? actual_seq_lengths=None, "
       "Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, Tensor? block_table=None, "
@@ -288,8 +255,7 @@ const bool registered = [] {
       "float scale_value=1.0, str input_layout=\"BSH\", int num_key_value_heads=0, int block_size=0, "
       "int inner_precise=1) -> Tensor",
       Family::kIncremental);
-  return true;
-}();
+}
 
 }  // namespace
 }  // namespace torch_npu::ops::attention::infer

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ops/attention/compressed_mask.h"
 #include "ops/attention/infer.h"
 
 namespace torch_npu::ops::attention::infer {
@@ -19,9 +20,6 @@ enum SparseMode : int64_t {
 
 // The prompt operator adds this to a mode to ask for float32 sums.
 constexpr int64_t kHighPrecision = 10;
-
-// The causal and band modes take one triangle of this size, whatever the lengths. It is not read.
-constexpr int64_t kCompressedSize = 2048;
 
 struct Range {
   int64_t first;
@@ -269,6 +267,11 @@ void set_sequences(const Arguments& args, const Geometry& geometry, Problem& pro
     problem.hidden = tree_mask(args, geometry, problem.sequences);
   } else if (mode <= kAllMask && has_mask(args)) {
     problem.hidden = over_scores(args, geometry, args.mask, problem.sequences);
+  } else if (mode > kAllMask) {
+    // vllm-ascend has passed masks with the band's lower edge drawn in too, which leaves their first row as it was.
+    const Tensor triangle = args.mask.reshape({kCompressedSize, kCompressedSize});
+    check_compressed_mask(args.op, args.sparse_mode, mode == kBand ? triangle.narrow(0, 0, 1) : triangle,
+                          problem.sequences);
   }
 }
 
