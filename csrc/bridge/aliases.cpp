@@ -45,7 +45,8 @@ at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
   if (written) {
     memory.mutable_data();
   }
-  const bool packed = find_private_layout(*memory.unsafeGetStorageImpl()) != nullptr;
+  const Layout* layout = find_private_layout(*memory.unsafeGetStorageImpl());
+  const bool packed = layout != nullptr && !layout->is_dense_order();
   const uint64_t packings = packed ? packing_count(memory) : 0;
   at::Tensor alias =
       packed ? make_tensor_like(dense_storage(memory), engine().dispatch_key(), source) : take_alias(npu);

@@ -124,6 +124,12 @@ size_t Layout::stored_bytes() const {
   return checked_bytes(stored, itemsize);
 }
 
+// FRACTAL_NZ matrices one block wide and without padding are dense. That is the shape of a paged KV cache.
+bool Layout::is_dense_order() const {
+  return !is_private(format) ||
+         (format == Format::kFractalNZ && blocking(*this).outer(2) == 1 && stored_bytes() == dense_bytes());
+}
+
 void pack(const Layout& layout, const at::Tensor& dense, const at::Tensor& blocked) {
   for_each_part(layout, dense, blocked, [](const at::Tensor& from, const at::Tensor& to) { to.copy_(from); });
 }

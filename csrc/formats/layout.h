@@ -17,6 +17,9 @@ struct Layout {
 
   size_t dense_bytes() const;
   size_t stored_bytes() const;  // padding included
+
+  // Whether every element lies where the dense order has it, so that nothing needs unpacking.
+  bool is_dense_order() const;
 };
 
 // Both take flat uint8 engine tensors, of at least dense_bytes() and stored_bytes(). Padding is zero from

@@ -92,6 +92,19 @@ def test_fractal_caches_of_two_dtypes(private):
     assert_identical(caches[1], fractal(stored(value_cache, value, slots)))
 
 
+@each_dtype(dtypes=[torch.int8, torch.bfloat16])
+def test_private_caches_of_whole_fractals(dtype):
+    torch_npu.npu.config.allow_internal_format = True
+    width, slots = 32 // dtype.itemsize, [3, 40, 127]
+    tokens, cache = values((3, HEADS, 64), dtype), values((4, 32, HEADS, 64), dtype)
+    caches = [torch_npu.npu_format_cast(fractal(cache, width).npu(), 29) for _ in range(2)]
+    args = [*npu(tokens, tokens), *caches, indices(slots)]
+    torch_npu.npu_scatter_pa_kv_cache(*args)
+    for written in caches:
+        assert torch_npu.get_npu_format(written) == 29
+        assert_identical(torch_npu.npu_format_cast(written, 2), fractal(stored(cache, tokens, slots), width))
+
+
 @pytest.mark.parametrize("layout", WRITABLE_LAYOUTS)
 def test_strided_caches(layout):
     key, value, *caches = operands(4)
