@@ -48,6 +48,17 @@ def update_along(dtype):
     return [(normal(DENSE, dtype), torch.tensor([20, 0]), normal((2, 4, 2, 3), dtype), -1)]
 
 
+def latent(dtype):
+    inputs = (*tensors(dtype, (2, 1, 2, 48), 32, (2, 1, 2, 16), (2, 1, 2, 16)), SLOTS)
+    k_cache, ckv_cache = tensors(dtype, (3, 4, 1, 16), (3, 4, 1, 32))
+    split = tensors(dtype, (2, 2, 2, 6), 6, (2, 1, 2, 4), (2, 1, 2, 4))
+    return [
+        (*inputs, k_cache, ckv_cache, {"cache_mode": "PA_NZ"}),
+        (*inputs, k_cache, ckv_cache.to(torch.int8), {"cache_mode": "PA", "c_kv_scale": normal(32, std=30)}),
+        (*split, SLOTS, *tensors(dtype, (2, 2, 10, 6), (2, 2, 10, 3)), {"v": normal((2, 2, 2, 3), dtype)}),
+    ]
+
+
 SAMPLES = {
     "atb::_npu_reshape_and_cache": lambda dtype: [store(dtype, DENSE), store(dtype, FRACTAL)],
     "atb::_npu_reshape_and_cache_siso": lambda dtype: [store(dtype, DENSE)[::2]],
@@ -60,3 +71,4 @@ SAMPLES = {
     "npu::scatter_update": update_along,
     "npu::scatter_update_": update_along,
 }
+SAMPLES |= {f"npu::npu_kv_rmsnorm_rope_cache{suffix}": latent for suffix in ("", "_v2", "_v2_functional")}
