@@ -18,7 +18,8 @@ OPERATOR_TESTS = [
     for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align", "streaming", *GEMM_CORE)
 ]
 OPERATOR_TESTS += [
-    str(Path(__file__).with_name(f"test_{name}.py")) for name in ("cross_entropy", "adam_w", "top_k_top_p")
+    str(Path(__file__).with_name(f"test_{name}.py"))
+    for name in ("cross_entropy", "adam_w", "top_k_top_p", "masked_softmax")
 ]
 PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
 # The variant is printed by the very process that ran the tests.
