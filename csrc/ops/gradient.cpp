@@ -5,6 +5,10 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include <functional>
+
+#include "ops/gradient_choice.h"
+
 namespace torch_npu::ops {
 namespace {
 
@@ -148,7 +152,9 @@ auto make_node(Args&&... args) {
 
 class AutogradKernel final : public c10::OperatorKernel {
  public:
-  explicit AutogradKernel(Gradient gradient) : gradient_(std::move(gradient)) {}
+  using Choose = std::function<const Gradient&(c10::ArrayRef<c10::IValue>)>;
+
+  explicit AutogradKernel(Choose choose) : choose_(std::move(choose)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     const auto run_below_autograd = [&] {
@@ -156,9 +162,10 @@ class AutogradKernel final : public c10::OperatorKernel {
       op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
     };
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const Gradient& gradient = choose_(arguments);
     variable_list inputs;
-    inputs.reserve(gradient_.arguments.size());
-    for (const size_t position : gradient_.arguments) {
+    inputs.reserve(gradient.arguments.size());
+    for (const size_t position : gradient.arguments) {
       inputs.push_back(tensor_or_undefined(arguments[position]));
       TORCH_CHECK_NOT_IMPLEMENTED(!torch::autograd::isFwGradDefined(inputs.back()), op.operator_name(),
                                   ": forward-mode differentiation is not implemented");
@@ -167,24 +174,29 @@ class AutogradKernel final : public c10::OperatorKernel {
       run_below_autograd();
       return;
     }
-    const auto node = make_node<OperatorBackward>(op, gradient_, arguments);
+    const auto node = make_node<OperatorBackward>(op, gradient, arguments);
     node->set_next_edges(torch::autograd::collect_next_edges(inputs));
     run_below_autograd();
     const auto results = torch::jit::last(*stack, op.schema().returns().size());
-    for (const size_t position : gradient_.results) {
+    for (const size_t position : gradient.results) {
       torch::autograd::set_history(results[position].toTensor(), node);
     }
     node->save_results(results);
   }
 
  private:
-  Gradient gradient_;
+  Choose choose_;
 };
 
 }  // namespace
 
 torch::CppFunction autograd_kernel(Gradient gradient) {
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(std::move(gradient)));
+  auto always = [only = std::move(gradient)](c10::ArrayRef<c10::IValue>) -> const Gradient& { return only; };
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(std::move(always)));
+}
+
+torch::CppFunction autograd_kernel(GradientChoice choose) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(choose));
 }
 
 }  // namespace torch_npu::ops

@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include "ops/gradient_choice.h"
+
 namespace torch_npu::ops {
 namespace {
 
@@ -56,6 +58,11 @@ bool Operator::done(Gradient gradient) { return register_gradient(name_, std::mo
 
 bool register_gradient(const std::string& name, Gradient gradient) {
   add_kernel(name, c10::DispatchKey::Autograd, autograd_kernel(std::move(gradient)));
+  return differentiable().insert(name).second;
+}
+
+bool register_gradient(const std::string& name, GradientChoice choose) {
+  add_kernel(name, c10::DispatchKey::Autograd, autograd_kernel(choose));
   return differentiable().insert(name).second;
 }
 

@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -18,6 +19,7 @@ from op_checks import (
     threads,
     wide,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_npu
 
@@ -164,11 +166,30 @@ def test_first_and_second_derivatives_match_finite_differences(limit):
     assert torch.autograd.gradgradcheck(layer, inputs)
 
 
-def test_permuting_does_not_keep_the_tokens():
+def test_only_indices_are_kept_for_backward_without_probs():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.dtype), lambda packed: packed):
-        permute(leaf(normal((3, 4))), torch.randint(3, (3, 2)).npu())
-    assert saved == [torch.int64]
+        unpermute(*permute(leaf(normal((3, 4))), torch.randint(3, (3, 2)).npu()))
+    assert saved == [torch.int64, torch.int32]
+
+
+def test_a_traced_layer_serves_any_number_of_tokens():
+    def layer(tokens, ids, probs):
+        permuted, sorted_indices = permute(tokens, ids)
+        weighted = unpermute(permuted.sin(), sorted_indices, probs)
+        return weighted + unpermute(permuted, sorted_indices).view(-1, 2, 4).sum(1)
+
+    def outcome(function, tokens, ids, probs):
+        out = function(tokens, ids, probs)
+        return out, *torch.autograd.grad(out.sum(), (tokens, probs))
+
+    def inputs(count):
+        return leaf(normal((count, 4))), torch.randint(3, (count, 2)).npu(), leaf(normal((count, 2)))
+
+    traced = make_fx(functools.partial(outcome, layer), tracing_mode="symbolic")(*inputs(5))
+    others = inputs(7)
+    for actual, expected in zip(traced(*others), outcome(layer, *others), strict=True):
+        assert_identical(actual, expected)
 
 
 @pytest.mark.parametrize("seed", range(40))

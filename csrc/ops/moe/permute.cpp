@@ -3,6 +3,7 @@
 //   permute:    permuted[sorted_indices[t * k + j]] = tokens[t]
 //   unpermute:  tokens[t] = the sum over j of probs[t, j] * permuted[sorted_indices[t * k + j]]
 // `permuted` may be cut short, which drops the slots past its end.
+#include "ops/gradient_choice.h"
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 
@@ -55,6 +56,9 @@ Routes read_routes(const char* op, const Tensor& sorted_indices, const Tensor& p
   return probs.defined() ? read_routes(op, sorted_indices, probs.size(0), probs.size(1), rows)
                          : read_routes(op, sorted_indices, sorted_indices.size(0), 1, rows);
 }
+
+// Stands in, without memory, for a tensor of which a backward operator reads only the shape and the dtype.
+Tensor stand_in(const Tensor& like, c10::SymIntArrayRef sizes) { return new_output(like, {}).expand_symint(sizes); }
 
 // The backward operators have two spellings: the first takes the forward's tensors, and the second only their sizes.
 namespace permute_grad {
@@ -160,14 +164,13 @@ Pair compute(const Tensor& tokens, const Tensor& indices, std::optional<int64_t>
   return {spread_rows(kPath, tokens, routes), sorted_indices};
 }
 
-// The tokens are not kept, and stand-ins without memory take their place. Sorting the ids again costs next to
-// nothing, and unlike a saved result it leaves this formula differentiable.
+// Sorting the ids again costs next to nothing, and unlike a saved result it leaves this formula differentiable.
 std::vector<Tensor> gradient(const Backward& saved) {
   static const auto forward = find_operator<decltype(outputs)>("npu::npu_moe_token_permute");
   static const auto backward = find_operator<decltype(permute_grad::output)>("npu::npu_moe_token_permute_grad");
   const Tensor& grad = saved.grads[0];
   const Tensor& indices = saved.arguments[1].toTensor();
-  const Tensor tokens = new_output(grad, {}).expand_symint({indices.sym_size(0), grad.sym_size(1)});
+  const Tensor tokens = stand_in(grad, saved.arguments[0].toSymIntVector());
   const Tensor sorted_indices = std::get<1>(forward.call(tokens.narrow(1, 0, 0), indices, std::nullopt, false));
   return {backward.call(tokens, grad, indices, sorted_indices, false)};
 }
@@ -303,19 +306,29 @@ std::vector<Tensor> gradient(const Backward& saved) {
   using Signature = Pair(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&, bool, RestoreShape);
   static const auto op = find_operator<Signature>("npu::npu_moe_token_unpermute_grad");
   const auto probs = saved.arguments[2].toOptional<Tensor>();
-  const auto [dpermuted, dprobs] =
-      op.call(saved.arguments[0].toTensor(), saved.grads[0], saved.arguments[1].toTensor(), probs, false, std::nullopt);
+  const Tensor& grad = saved.grads[0];
+  const c10::IValue& rows = saved.arguments[0];
+  const Tensor permuted = rows.isTensor() ? rows.toTensor() : stand_in(grad, rows.toSymIntVector());
+  const auto [dpermuted, dprobs] = op.call(permuted, grad, saved.arguments[1].toTensor(), probs, false, std::nullopt);
   return {dpermuted, probs ? dprobs : Tensor()};
 }
 
-const bool registered =
-    Operator(
-        "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
-        "bool padded_mode=False, int[]? restore_shape=None) -> Tensor")
-        .shapes<output>()
-        .plain<compute<Path::kPlain>>()
-        .cpu<compute<Path::kTuned>>()
-        .done({.arguments = {0, 2}, .formula = gradient});
+// The rows, a layer's largest activation, are kept only for the gradient of probs.
+const Gradient& choose_gradient(c10::ArrayRef<c10::IValue> arguments) {
+  static const Gradient weighted{.arguments = {0, 2}, .formula = gradient};
+  static const Gradient unweighted{.arguments = {0, 2}, .formula = gradient, .sizes_only = {0}};
+  return arguments[2].isNone() ? unweighted : weighted;
+}
+
+const bool registered = [] {
+  Operator(
+      "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
+      "bool padded_mode=False, int[]? restore_shape=None) -> Tensor")
+      .shapes<output>()
+      .plain<compute<Path::kPlain>>()
+      .cpu<compute<Path::kTuned>>();
+  return register_gradient("npu::npu_moe_token_unpermute", choose_gradient);
+}();
 
 }  // namespace unpermute
 
