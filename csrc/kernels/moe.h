@@ -22,7 +22,7 @@ struct SpreadRows {
 };
 
 // out[t] = skips[0][t] + skips[1][t] + the sum over j of weights[t, j] * (x[rows[t, j]] + bias[experts[t, j]]).
-// A slot of weight 0 is not read.
+// A slot of weight 0 is not read, and a dropped one adds only its bias.
 struct CombineRows {
   Slots slots;
   Dtype dtype;

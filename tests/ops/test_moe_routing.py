@@ -147,8 +147,9 @@ def check_finalize(rows, skips, bias, scales, slots, ids, mode, k=1):
 
         flat = value(rows).flatten(0, -2)
         out = sum((value(skip) for skip in skips if skip is not None), flat.new_zeros(len(slots), flat.shape[1]))
-        for token, choice in (slots >= 0).nonzero().tolist():
-            row = flat[slots[token, choice]] + (0 if bias is None else value(bias)[ids[token, choice]])
+        for token, choice in itertools.product(*map(range, slots.shape)):
+            row = flat[slots[token, choice]] if slots[token, choice] >= 0 else 0
+            row = row + (0 if bias is None else value(bias)[ids[token, choice]])
             out[token] += row * (1 if scales is None else value(scales)[token, choice])
         return out
 
@@ -166,6 +167,13 @@ def test_finalize(mode, dtype):
     check_finalize(rows, [skip, -2 * skip], bias, scales, slots, choices(5, 3), mode)
     check_finalize(rows, [skip, None], None, scales.float(), slots, None, mode)
     check_finalize(rows, [None, None], bias, None, slots, choices(5, 3), mode, k=3)
+
+
+@each_dtype()
+def test_a_dropped_slot_still_adds_its_bias(dtype):
+    rows, bias, scales = (torch.tensor(each, dtype=dtype) for each in ([[[1]], [[2]]], [[10], [20]], [[2, 3]]))
+    slots, ids = torch.tensor([0, -1]), torch.tensor([[0, 1]])
+    assert run(torch_npu.npu_moe_finalize_routing, rows, None, None, bias, scales, slots, ids, 1).item() == 82
 
 
 @each_layout

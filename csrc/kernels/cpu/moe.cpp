@@ -25,11 +25,11 @@ Term<T>* list_terms(const CombineRows& task, int64_t token, Term<T>* terms) {
   }
   for (int64_t slot = token * task.slots.k; slot < (token + 1) * task.slots.k; ++slot) {
     const float weight = task.weights == nullptr ? 1 : task.weights[slot];
-    if (task.slots.rows[slot] >= 0 && weight != 0) {
+    if (weight != 0 && task.slots.rows[slot] >= 0) {
       add(task.x, task.slots.rows[slot], weight);
-      if (task.bias != nullptr) {
-        add(task.bias, task.experts[slot], weight);
-      }
+    }
+    if (weight != 0 && task.bias != nullptr) {
+      add(task.bias, task.experts[slot], weight);
     }
   }
   return terms;

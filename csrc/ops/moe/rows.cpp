@@ -2,6 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/moe.h"
@@ -13,6 +14,10 @@ namespace {
 Tensor padded_index(const Routes& routes, const Tensor& like) {
   const Tensor rows = index_tensor(routes.rows, like);
   return rows.masked_fill(rows < 0, routes.row_count);
+}
+
+Tensor dropped_slots(const Routes& routes, const Tensor& like) {
+  return (index_tensor(routes.rows, like) < 0).view({routes.tokens, routes.k});
 }
 
 // [tokens, k, columns], with zeros for dropped slots.
@@ -32,12 +37,13 @@ Tensor plain_combine(const Tensor& x, const Routes& routes, const Terms& terms) 
   if (terms.bias.defined()) {
     slots = slots + terms.bias.index_select(0, index_tensor(terms.experts, x)).view_as(slots);
   }
-  Tensor unread = (index_tensor(routes.rows, x) < 0).view({routes.tokens, routes.k});
   if (terms.weights.defined()) {
-    slots = slots * terms.weights.to(slots.scalar_type()).unsqueeze(2);
-    unread = unread.logical_or(terms.weights == 0);
+    const Tensor weights = terms.weights.to(slots.scalar_type()).unsqueeze(2);
+    const Tensor unread =
+        terms.bias.defined() ? weights == 0 : (weights == 0).logical_or(dropped_slots(routes, x).unsqueeze(2));
+    slots = (slots * weights).masked_fill(unread, 0);
   }
-  Tensor out = slots.masked_fill(unread.unsqueeze(2), 0).sum(1);
+  Tensor out = slots.sum(1);
   for (const Tensor& skip : terms.skips) {
     out = skip.defined() ? out + skip : out;
   }
@@ -49,8 +55,8 @@ std::tuple<Tensor, Tensor> plain_backward(const Tensor& grad, const Routes& rout
   Tensor slots = widen(grad).unsqueeze(1).expand({-1, routes.k, -1});
   Tensor dweights;
   if (weights.defined()) {
-    const Tensor dropped = (index_tensor(routes.rows, x) < 0).view({routes.tokens, routes.k});
-    dweights = (slots * rows_of_slots(x, routes)).sum(2).masked_fill(dropped, 0).to(weights.scalar_type());
+    dweights =
+        (slots * rows_of_slots(x, routes)).sum(2).masked_fill(dropped_slots(routes, x), 0).to(weights.scalar_type());
     slots = slots * weights.to(slots.scalar_type()).unsqueeze(2);
   }
   const Tensor dx = slots.new_zeros({routes.row_count + 1, grad.size(1)})

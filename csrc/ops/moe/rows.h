@@ -28,7 +28,7 @@ struct Terms {
 };
 
 // out[t] = skips[0][t] + skips[1][t] + the sum over j of weights[t, j] * (x[rows[t, j]] + bias[experts[t, j]]).
-// As on the chip, a slot of weight 0 adds nothing even if its row holds NaN.
+// A dropped slot adds only its bias. As the chip unpermutes, a slot of weight 0 adds nothing even if its row holds NaN.
 Tensor combine_rows(Path path, const Tensor& x, const Routes& routes, const Terms& terms = {});
 
 // The gradients of x and of the weights. Without weights, x is not needed and the second is undefined.

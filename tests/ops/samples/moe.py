@@ -51,6 +51,7 @@ def finalize_routing(dtype):
     terms = rows(TOKENS, dtype), rows(TOKENS, dtype), rows(EXPERTS, dtype), normal((TOKENS, K), dtype)
     return [
         (rows(SLOTS, dtype), *terms, slots(), choices(), 0),
+        (normal((EXPERTS, 4, WIDTH), dtype), *terms, slots() - 1, choices(), 1),
         (normal((EXPERTS, 4, WIDTH), dtype), *[None] * 4, slots() - 1, None, 3, K),
     ]
 
