@@ -92,10 +92,6 @@ void check_integer_x(const GroupedProblem& problem, at::ScalarType output) {
 
 Tensor only_row(const Tensor& term) { return term.defined() ? term[0] : term; }
 
-Tensor plus(const Tensor& a, const Tensor& b) {
-  return a.defined() && b.defined() ? widen(a) + b : a.defined() ? a : b;
-}
-
 QuantizedWeight scaled_weight(const Tensor& values, const Tensor& scale, const Tensor& offset, int64_t k) {
   return {values, scale, offset, scale.size(0) == 1 ? 0 : k / scale.size(0)};
 }
@@ -110,7 +106,7 @@ void multiply_int8(Path path, const Group& group) {
     epilogue.offset = matrix_unit_offset(scale, std::nullopt);
   }
   if (bias.defined() && bias.is_floating_point()) {
-    epilogue.offset = plus(epilogue.offset, bias);
+    epilogue.add_offset(bias);
   } else {
     epilogue.bias = bias;
   }
@@ -124,7 +120,9 @@ void multiply_int4(Path path, const Group& group) {
   const Tensor bias = only_row(group.terms.bias);
   const Tensor offset = only_row(group.terms.offset);
   if (int4_x) {
-    dequantized_product(path, x, weight, {.row_scale = group.per_token_scale, .offset = plus(bias, offset)}, group.out);
+    Epilogue epilogue{.row_scale = group.per_token_scale, .offset = offset};
+    epilogue.add_offset(bias);
+    dequantized_product(path, x, weight, epilogue, group.out);
     return;
   }
   // Without the bias there is nothing to make up for.

@@ -5,6 +5,7 @@
 
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
+#include "ops/quant/quantizer.h"
 
 namespace torch_npu::ops::moe {
 namespace {
@@ -15,12 +16,12 @@ using Results = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 constexpr const char* kOp = "npu_moe_init_routing_v2";
 
 enum Counting : int64_t { kEnds, kCounts, kPairs };
-enum Quantization : int64_t { kNone = -1, kStatic, kDynamic, kLastOfLaterChips = 17 };
+enum Scaling : int64_t { kNone = -1, kStatic, kDynamic, kLastOfLaterChips = 17 };
 
-// The int8 rows, and the scale of each.
-std::pair<Tensor, Tensor> quantize_rows(const Tensor& rows) {
-  const Tensor scale = rows.size(1) == 0 ? rows.new_zeros({rows.size(0)}) : rows.abs().amax(1) / 127;
-  return {round_to(rows / scale.unsqueeze(1), at::kChar), scale.to(at::kFloat)};
+Quantized quantize_rows(Path path, const Tensor& rows, const Quantization& how) {
+  Quantized out = new_quantized(kOp, rows, rows.sym_sizes(), how);
+  quantize(path, rows, how, out);
+  return out;
 }
 
 struct Problem {
@@ -95,15 +96,16 @@ struct Problem {
                     : c10::SymDimVector{row_count(), x.sym_size(1)};
   }
 
+  at::ScalarType rows_dtype() const { return quantization == kNone ? x.scalar_type() : at::kChar; }
+
   c10::SymDimVector counts_shape() const {
     return counting == kPairs ? c10::SymDimVector{expert_num, 2} : c10::SymDimVector(1, end() - first());
   }
 
   Results outputs() const {
     check();
-    return {new_output(x, rows_shape(), quantization == kNone ? x.scalar_type() : at::kChar),
-            new_output(expert_idx, {expert_idx.sym_numel()}), new_output(x, counts_shape(), at::kLong),
-            new_output(x, {row_count()}, at::kFloat)};
+    return {new_output(x, rows_shape(), rows_dtype()), new_output(expert_idx, {expert_idx.sym_numel()}),
+            new_output(x, counts_shape(), at::kLong), new_output(x, {row_count()}, at::kFloat)};
   }
 
   Indices report(Indices counts) const {
@@ -130,17 +132,20 @@ struct Problem {
     const auto spread_scales = [&](const Tensor& scales) {
       return spread(scales.to(at::kFloat).unsqueeze(1)).view(-1);
     };
-    const bool scaled = scale.defined() && routes.tokens > 0;
+    if (routes.tokens == 0 || first() == end()) {
+      return {x.new_zeros({routes.row_count, x.size(1)}, rows_dtype()), no_scales()};
+    }
     if (quantization == kNone) {
-      return {spread(x), scaled ? spread_scales(scale) : no_scales()};
+      return {spread(x), scale.defined() ? spread_scales(scale) : no_scales()};
     }
+    // Unless experts have scales of their own, a token's rows are all alike, so it is quantised once.
     if (quantization == kStatic) {
-      return {spread(round_to(scaled ? widen(x) * scale + offset : x, at::kChar)), no_scales()};
+      const Quantized tokens = quantize_rows(path, x, {.mode = QuantMode::kMultiply, .scale = scale, .offset = offset});
+      return {spread(tokens.values), no_scales()};
     }
-    if (!scaled || scale.size(0) <= 1) {
-      // A token's rows are all alike, so it is quantised once.
-      const auto [values, scales] = quantize_rows(scaled && scale.size(0) == 1 ? widen(x) * scale : widen(x));
-      return {spread(values), spread_scales(scales)};
+    if (!scale.defined() || scale.size(0) == 1) {
+      const Quantized tokens = quantize_rows(path, x, {.mode = QuantMode::kSymmetric, .scale = scale});
+      return {spread(tokens.values), spread_scales(tokens.scale)};
     }
     Indices row_experts(routes.row_count);
     for (size_t slot = 0; slot < experts.size(); ++slot) {
@@ -148,7 +153,9 @@ struct Problem {
         row_experts[routes.rows[slot]] = experts[slot];
       }
     }
-    return quantize_rows(widen(spread(x)) * scale.index_select(0, index_tensor(row_experts, x)));
+    const Quantized rows = quantize_rows(
+        path, spread(x), {.mode = QuantMode::kSymmetric, .scale = scale, .groups = index_tensor(row_experts, x)});
+    return {rows.values, rows.scale.to(at::kFloat)};
   }
 
   template <Path kPath>
