@@ -20,6 +20,7 @@ from benchmarks import (
     harness,
     log_sigmoid,
     matmul,
+    moe,
     rms_norm,
     roi_align,
     training,
@@ -32,6 +33,7 @@ FAMILIES = [add, rms_norm, log_sigmoid, batch_norm, upsample, roi_align, matmul,
 FAMILIES += [vocabulary, adam_w]
 FAMILIES += [decoding]
 FAMILIES += [fused_rows]
+FAMILIES += [moe]
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

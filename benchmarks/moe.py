@@ -48,6 +48,19 @@ def _unpermute() -> Workload:
     )
 
 
+def _stock_gating(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    weights, ids = logits.softmax(1, dtype=torch.float32).topk(K)
+    return weights.to(logits.dtype), ids
+
+
+def _gating() -> Workload:
+    logits = torch.randn(TOKENS, EXPERTS, dtype=torch.bfloat16)
+    return Workload(
+        partial(torch_npu.npu_moe_gating_top_k_softmax, *on_npu(logits), k=K),
+        {Peer.EAGER: [partial(_stock_gating, logits)]},
+    )
+
+
 def _stock_products(lefts: list[torch.Tensor], rights: list[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
     """Into memory that is already mapped, which spares PyTorch a concatenation and its page faults."""
     parts = out.view(-1, out.shape[-1]).split([len(left) for left in lefts])
@@ -77,6 +90,7 @@ def _grouped(tokens: int, experts: int, k: int, n: int, kind: str) -> Workload:
 
 
 CASES = [
+    Case(f"moe gating {TOKENS}x{EXPERTS} top-{K} bf16", _gating),
     Case(f"moe permute {TOKENS}x{HIDDEN} top-{K} bf16", _permute, NEAR_COPY_SPEED),
     Case(f"moe unpermute {TOKENS}x{HIDDEN} top-{K} bf16", _unpermute, NEAR_COPY_SPEED),
     *(

@@ -1,4 +1,6 @@
 import functools
+import math
+import random
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from op_checks import (
     normal,
     rejected_by,
     run,
+    threads,
     to_device,
     wide,
 )
@@ -61,6 +64,23 @@ def test_ties_go_to_the_lower_id():
     x = torch.zeros(1, 64)
     assert run(torch_npu.npu_moe_gating_top_k_softmax, x, None, 3)[1].tolist() == [[0, 1, 2]]
     assert top_k(x, 3, group_count=32, k_group=2)[1].tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_choices_follow_a_stable_sort(seed):
+    """Equal logits leave the choice to the bias."""
+    rng = random.Random(seed)
+    experts = rng.choice([1, 2, 9, 70, 300])
+    k = rng.choice([1, experts, rng.randint(1, min(experts, 64))])
+    bias = torch.tensor([rng.choice([math.nan, math.inf, -math.inf, *range(-9, 9)]) for _ in range(experts)]).float()
+    ids = top_k(torch.zeros(3, experts), k, bias=bias)[1]
+    assert_identical(ids, bias.argsort(stable=True, descending=True)[:k].int().expand(3, k))
+
+
+def test_tokens_split_between_threads():
+    x = logits(301, 64)
+    with threads(3):
+        assert_identical(top_k(x, 8)[1], x.topk(8).indices.int())
 
 
 @each_dtype()

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "kernels/best_columns.h"
 #include "ops/moe/indices.h"
 #include "ops/operator.h"
 
@@ -14,8 +15,17 @@ namespace {
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 // topk would leave the order of ties open.
-Tensor best(const Tensor& scores, int64_t k) {
-  return scores.argsort(/*stable=*/true, /*dim=*/-1, /*descending=*/true).narrow(-1, 0, k);
+Tensor best(Path path, const Tensor& scores, int64_t k) {
+  if (path == Path::kPlain || scores.scalar_type() != at::kFloat || k == 0 || k > kernels::BestColumns::kMaxK) {
+    return scores.argsort(/*stable=*/true, /*dim=*/-1, /*descending=*/true).narrow(-1, 0, k);
+  }
+  const Tensor rows = scores.contiguous();
+  c10::SymDimVector shape(rows.sym_sizes());
+  shape.back() = k;
+  Tensor out = new_output(rows, shape, at::kLong);
+  kernels::launch(kernels::BestColumns{out.numel() / k, rows.size(-1), k, rows.const_data_ptr<float>(),
+                                       out.mutable_data_ptr<int64_t>()});
+  return out;
 }
 
 Tensor as_result(const Tensor& tensor, at::ScalarType dtype) { return tensor.to(dtype).contiguous(); }
@@ -58,10 +68,11 @@ Triple outputs(const Tensor& x, const OptionalTensor& finished, int64_t k) {
 }
 
 // A finished token goes to an expert past the last. Token t's j-th choice is numbered j * tokens + t.
-Triple plain(const Tensor& x, const OptionalTensor& finished, int64_t k) {
+template <Path kPath>
+Triple compute(const Tensor& x, const OptionalTensor& finished, int64_t k) {
   result_shape(x, finished, k);
   const Tensor scores = widen(x).softmax(-1);
-  const Tensor chosen = best(scores, k);
+  const Tensor chosen = best(kPath, scores, k);
   const Tensor experts = finished ? chosen.masked_fill(finished->unsqueeze(-1), x.size(-1)) : chosen;
   const Tensor numbers = at::arange(chosen.numel(), x.options().dtype(at::kInt));
   const int64_t tokens = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1));
@@ -72,7 +83,8 @@ Triple plain(const Tensor& x, const OptionalTensor& finished, int64_t k) {
 const bool registered =
     Operator("npu::npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)")
         .shapes<outputs>()
-        .plain<plain>()
+        .plain<compute<Path::kPlain>>()
+        .cpu<compute<Path::kTuned>>()
         .done();
 
 }  // namespace top_k_softmax
@@ -175,14 +187,14 @@ Tensor look_up(const Tensor& input_ids, const Tensor& tid2eid, int64_t experts) 
   return chosen.to(at::kLong);
 }
 
-Tensor choose(const Tensor& scores, int64_t k, const Groups& groups) {
+Tensor choose(Path path, const Tensor& scores, int64_t k, const Groups& groups) {
   if (groups.kept == groups.count) {
-    return best(scores, k);
+    return best(path, scores, k);
   }
   const Tensor grouped = scores.unflatten(1, {groups.count, scores.size(1) / groups.count});
-  const Tensor totals = std::get<0>(grouped.topk(groups.mode + 1)).sum(2);
-  const Tensor kept = at::zeros_like(totals, at::kBool).scatter_(1, best(totals, groups.kept), 1);
-  return best(grouped.masked_fill(kept.logical_not().unsqueeze(2), -INFINITY).flatten(1), k);
+  const Tensor totals = grouped.gather(2, best(path, grouped, groups.mode + 1)).sum(2);
+  const Tensor kept = at::zeros_like(totals, at::kBool).scatter_(1, best(path, totals, groups.kept), 1);
+  return best(path, grouped.masked_fill(kept.logical_not().unsqueeze(2), -INFINITY).flatten(1), k);
 }
 
 Triple outputs(const Tensor& x, int64_t k, const OptionalTensor& bias, const OptionalTensor& input_ids,
@@ -195,15 +207,16 @@ Triple outputs(const Tensor& x, int64_t k, const OptionalTensor& bias, const Opt
 }
 
 // The gradient needs the scores, so they are returned whatever out_flag says.
-Triple plain(const Tensor& x, int64_t k, const OptionalTensor& bias, const OptionalTensor& input_ids,
-             const OptionalTensor& tid2eid, int64_t k_group, int64_t group_count, int64_t group_select_mode,
-             int64_t renorm, int64_t norm_type, bool /*out_flag*/, double factor, double eps) {
+template <Path kPath>
+Triple compute(const Tensor& x, int64_t k, const OptionalTensor& bias, const OptionalTensor& input_ids,
+               const OptionalTensor& tid2eid, int64_t k_group, int64_t group_count, int64_t group_select_mode,
+               int64_t renorm, int64_t norm_type, bool /*out_flag*/, double factor, double eps) {
   const Groups groups{k_group, group_count, group_select_mode};
   check(x, k, bias, input_ids, tid2eid, groups);
   const Weighting weighting(kOp, renorm, norm_type);
   const Tensor scores = weighting.sigmoid ? widen(x).contiguous().sigmoid() : widen(x).softmax(1);
   const Tensor chosen = input_ids && tid2eid ? look_up(*input_ids, *tid2eid, x.size(1))
-                                             : choose(bias ? scores + *bias : scores, k, groups);
+                                             : choose(kPath, bias ? scores + *bias : scores, k, groups);
   Tensor y = scores.gather(1, chosen);
   if (weighting.renormalizes) {
     y = y / (y.sum(1, /*keepdim=*/true) + eps);
@@ -226,7 +239,8 @@ const bool registered =
         "int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0, float eps=1e-20) "
         "-> (Tensor, Tensor, Tensor)")
         .shapes<outputs>()
-        .plain<plain>()
+        .plain<compute<Path::kPlain>>()
+        .cpu<compute<Path::kTuned>>()
         .done({.arguments = {0}, .formula = gradient, .saved_results = {1, 2}});
 
 }  // namespace top_k
