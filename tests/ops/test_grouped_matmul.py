@@ -131,7 +131,10 @@ def test_layouts(layout):
 
 def test_fractal_nz_weights():
     x, weight = normal((sum(SIZES), 19), torch.float16), normal((len(SIZES), 19, 21), torch.float16)
-    check_rows(x, torch_npu.npu_format_cast(weight.npu(), 29), SIZES)
+    torch_npu.npu.config.allow_internal_format = True
+    blocked = torch_npu.npu_format_cast(weight.npu(), torch_npu.Format.FRACTAL_NZ)
+    assert torch_npu.get_npu_format(blocked) == torch_npu.Format.FRACTAL_NZ
+    check_rows(x, blocked, SIZES)
 
 
 @each_dtype(dtypes=[torch.float32, torch.bfloat16])
