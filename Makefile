@@ -14,12 +14,16 @@ install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_B
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 	--config-settings=build-dir=build/$(2) $(3) .
 
-.PHONY: build run test test-aten test-models lint bench sanitize test-vision bench-vision docs clean
+.PHONY: build run generate finetune test test-aten test-models lint bench bench-models sanitize test-vision bench-vision docs clean
 
 build: $(VENV)/.built
 
 run: build
 	$(BIN)/python "$(SCRIPT)" $(ARGS)
+
+# These download a pretrained model from Hugging Face.
+generate finetune: build $(VENV)/.models
+	$(BIN)/python examples/$@.py $(ARGS)
 
 test: build
 	$(BIN)/python -m pytest $(ARGS)
@@ -41,6 +45,9 @@ lint: $(VENV)/.lint
 
 bench: build $(VENV)/.bench
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(ARGS)
+
+bench-models: build $(VENV)/.models
+	$(BIN)/python -m benchmarks.language_models $(ARGS)
 
 # Python is not instrumented, so the sanitizer's runtime is preloaded, with libstdc++ for it to intercept throws.
 sanitize: $(VENV)/.base
