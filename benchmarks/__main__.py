@@ -21,6 +21,7 @@ from benchmarks import (
     log_sigmoid,
     matmul,
     moe,
+    quantization,
     rms_norm,
     roi_align,
     training,
@@ -34,6 +35,7 @@ FAMILIES += [vocabulary, adam_w]
 FAMILIES += [decoding]
 FAMILIES += [fused_rows]
 FAMILIES += [moe]
+FAMILIES += [quantization]
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

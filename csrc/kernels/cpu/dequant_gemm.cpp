@@ -8,6 +8,7 @@ template <bool kInt4>
 struct Dequantized {
   using Words = Vec;
   static constexpr int64_t kPerWord = 1;
+  static constexpr int64_t kMaxDotRows = 8;
 
   explicit Dequantized(const DequantGemm& task)
       : a(task.a), matrix(task.b), k(task.k), group(task.group), scale(task.scale), offset(task.offset) {}

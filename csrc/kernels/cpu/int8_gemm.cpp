@@ -47,6 +47,7 @@ template <bool kVnni>
 struct Pairs {
   using Words = Bits;
   static constexpr int64_t kPerWord = 2;
+  static constexpr int64_t kMaxDotRows = 32;
 
   NPU_INLINE const int8_t* address(int64_t line, int64_t position) const {
     return matrix.data + line * matrix.line_bytes + position;

@@ -55,7 +55,7 @@ NPU_INLINE Vec load_integers(const int8_t* line, uint64_t position, int64_t coun
 NPU_INLINE Bytes round_to_bytes(Vec v, float low, float high) {
   v = v == v ? v : Vec{};  // NOLINT(misc-redundant-expression)
   // Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits.
-  const Bits bits = bit_cast<Bits>(smaller(larger(v, splat(low)), splat(high)) + 0x1.8p23F);
+  const Bits bits = bit_cast<Bits>(at_most(at_least(v, low), high) + 0x1.8p23F);
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const __m256i halves = _mm256_shuffle_epi8(bit_cast<__m256i>(bits), _mm256_set1_epi32(0x0c080400));
   const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));

@@ -3,6 +3,7 @@
 //
 //   Words                             the vector type of operands and sums
 //   kPerWord                          how many steps of k a word holds
+//   kMaxDotRows                       up to how many rows of a it is cheaper to widen a transposed b again than once
 //   group                             how many rows of b are widened alike
 //   left(row, p, count)               a[row, p : p + count], padded with zeros
 //   along(p, column, group, count)    b[p : p + count, column] of a transposed b
@@ -30,14 +31,27 @@ NPU_INLINE Words splat_word(const float* from) {
   return bit_cast<Words>(Bits{} + load_bytes<uint32_t>(from));
 }
 
-template <class Words, int kDistance = kLanes / 2>
-NPU_INLINE Words sum_words(Words v) {
-  if constexpr (kDistance == 0) {
-    return v;
-  } else {
-    const Vec lanes = bit_cast<Vec>(v);
-    return sum_words<Words, kDistance / 2>(v + bit_cast<Words>(shuffle<Rotate<kDistance>>(lanes, lanes)));
+template <class Pick, class Words>
+NPU_INLINE Words shuffle_words(Words a, Words b) {
+  return bit_cast<Words>(shuffle<Pick>(bit_cast<Vec>(a), bit_cast<Vec>(b)));
+}
+
+template <int kWidth, class Words>
+NPU_INLINE Words fold_words(Words a, Words b) {
+  return shuffle_words<ZipInGroups<kWidth, 0>>(a, b) + shuffle_words<ZipInGroups<kWidth, 1>>(a, b);
+}
+
+// Writes the sum of the lanes of each of four vectors. Folding them together takes a third of the instructions.
+template <class Words>
+NPU_INLINE void sum_four(const Words* v, float* to) {
+  Words sums = fold_words<2>(fold_words<1>(v[0], v[1]), fold_words<1>(v[2], v[3]));
+  if constexpr (kLanes == 16) {
+    sums += shuffle_words<Rotate<8>>(sums, sums);
   }
+  if constexpr (kLanes >= 8) {
+    sums += shuffle_words<Rotate<4>>(sums, sums);
+  }
+  std::memcpy(to, &sums, 4 * sizeof(float));
 }
 
 template <class Words>
@@ -93,12 +107,12 @@ class QuantProduct {
 
   void compute() const {
     widen_a();
-    if (task_.m > ThinGemm::kMaxRows) {
-      multiply_panels();
-    } else if (task_.b.transposed) {
+    if (task_.b.transposed && task_.m <= Format::kMaxDotRows) {
       multiply_columns();
-    } else {
+    } else if (!task_.b.transposed && task_.m <= ThinGemm::kMaxRows) {
       multiply_rows();
+    } else {
+      multiply_panels();
     }
   }
 
@@ -115,8 +129,8 @@ class QuantProduct {
 
   // Rows of a that one pass of a thin product serves. Passes are of equal height, so the last may have padding.
   static constexpr int64_t kPassRows = 4;
-  // Columns of a transposed b that are finished together: whole tiles, and whole vectors.
-  static constexpr int64_t kPieceColumns = 48;
+  // The most columns of a transposed b that are finished together.
+  static constexpr int64_t kPieceColumns = 1536;
   // Rows of b that are read side by side, and their greatest length. The next such sweep is fetched meanwhile.
   static constexpr int64_t kSweepRows = 16;
   static constexpr int64_t kSweepColumns = 2048;
@@ -229,40 +243,48 @@ class QuantProduct {
 
   // Few rows, and b is stored by columns: each output is a dot product, for which b is read once, where it lies.
   void multiply_columns() const {
-    parallel_for(divide_up(task_.n, kPieceColumns), kPieceColumns * task_.k, [&](int64_t begin, int64_t end) {
-      float sums[ThinGemm::kMaxRows * kPieceColumns] = {};
-      for (int64_t first = begin * kPieceColumns; first < end * kPieceColumns; first += kPieceColumns) {
-        const Block piece{0, task_.k, first, smaller(kPieceColumns, task_.n - first)};
-        with_constant<kPassRows>(pass_rows_, [&](auto rows) { dot_columns<rows>(piece, {sums, kPieceColumns}); });
-        apply_epilogue<Words>(task_, {0, task_.m, first, piece.columns}, {sums, kPieceColumns});
+    const int64_t columns = piece_width(kPieceColumns, 48);
+    const int64_t pieces = divide_up(task_.n, columns);
+    const PerThread<float> all_sums(pieces, round_up(task_.m, pass_rows_) * padded_stride(columns));
+    parallel_for(pieces, columns * task_.k, [&](int64_t begin, int64_t end) {
+      const Panel<> sums{all_sums.mine(), padded_stride(columns)};
+      for (int64_t first = begin * columns; first < end * columns; first += columns) {
+        const Block piece{0, task_.k, first, smaller(columns, task_.n - first)};
+        with_constant<kPassRows>(pass_rows_, [&](auto rows) { dot_columns<rows>(piece, sums); });
+        apply_epilogue<Words>(task_, {0, task_.m, first, piece.columns}, sums);
       }
     });
   }
 
+  // A tile takes one column from each of several runs. Each run is then a long stream of memory, and the hardware
+  // fetches several of those half as fast again as one.
   template <int64_t kRows>
   [[gnu::noinline, gnu::flatten]] void dot_columns(const Block piece, const Panel<> sums) const {
     constexpr int64_t kColumns = kRows <= 2 ? 4 : 3;
     const Format b = format_;
-    for (int64_t done = 0; done < piece.columns; done += kColumns) {
-      for (int64_t row = 0; row < task_.m; row += kRows) {
-        const Panel<> a = a_.from(row);
-        Words tile[kRows][kColumns] = {};
+    const int64_t m = task_.m;
+    const int64_t run = divide_up(piece.columns, kColumns);
+    for (int64_t done = 0; done < run; ++done) {
+      // Past the edge the last column is computed again.
+      const auto column = [&](int64_t j) { return smaller(j * run + done, piece.columns - 1); };
+      for (int64_t row = 0; row < m; row += kRows) {
+        Panel<> a = a_.from(row);
+        Words tile[round_up(kRows * kColumns, 4)] = {};
         const auto step = [&](uint64_t p, int64_t group, int64_t count) {
           Words right[kColumns];
 #pragma GCC unroll 4
           for (int64_t j = 0; j < kColumns; ++j) {
-            // Past the edge the last column is read again, and its sums are not used.
-            const int64_t column = piece.first_column + smaller(done + j, piece.columns - 1);
-            prefetch_ahead(b.address(column, p), 2 * kColumns * b.matrix.line_bytes);
-            right[j] = b.along(p, column, group, count);
+            right[j] = b.along(p, piece.first_column + column(j), group, count);
           }
 #pragma GCC unroll 4
           for (int64_t i = 0; i < kRows; ++i) {
+            const Words left = load_bytes<Words>(a.row(i));
 #pragma GCC unroll 4
             for (int64_t j = 0; j < kColumns; ++j) {
-              tile[i][j] = Format::multiply_add(tile[i][j], load_bytes<Words>(a.row(i) + p / kPerWord), right[j]);
+              tile[i * kColumns + j] = Format::multiply_add(tile[i * kColumns + j], left, right[j]);
             }
           }
+          a.data += kLanes;
         };
         const int64_t whole = piece.rows / kPerVector * kPerVector;
         for (int64_t p = 0, group = 0; p < whole; ++group) {
@@ -273,13 +295,14 @@ class QuantProduct {
         if (whole < piece.rows) {
           step(whole, whole / b.group, piece.rows - whole);
         }
+        float totals[round_up(kRows * kColumns, 4)];
 #pragma GCC unroll 4
-        for (int64_t i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-          for (int64_t j = 0; j < kColumns; ++j) {
-            const auto sum = sum_words(tile[i][j])[0];
-            std::memcpy(sums.row(row + i) + done + j, &sum, sizeof(sum));
-          }
+        for (int64_t i = 0; i < kRows * kColumns; i += 4) {
+          sum_four(tile + i, totals + i);
+        }
+#pragma GCC unroll 12
+        for (int64_t i = 0; i < kRows * kColumns; ++i) {
+          std::memcpy(sums.row(row + i / kColumns) + column(i % kColumns), totals + i, sizeof(float));
         }
       }
     }
