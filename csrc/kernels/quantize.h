@@ -13,7 +13,7 @@ enum class QuantMode : uint8_t {
 };
 
 // As on the chip, so that a constant row has a finite offset.
-constexpr float kLeastAsymmetricScale = 1e-12F;
+constexpr double kLeastAsymmetricScale = 1e-12;
 
 // Turns rows of floats into integers from `low` to `high`, which are int4 if that is 7.
 struct Quantizer {
@@ -67,9 +67,9 @@ struct AddRmsNormQuantize {
 struct GluParameters {
   bool interleaved;  // the gate is then the even columns
   bool gate_first;
-  float limit;
-  float alpha;
-  float bias;
+  double limit;
+  double alpha;
+  double bias;
 };
 
 // x has twice the columns. If it is int32, it stands for (x + bias) * weight_scale * row_scale + offset.

@@ -58,7 +58,7 @@ const T* group_row(const T* table, const Quantizer& quantizer, int64_t row, int6
       return v;
     });
     const float most = __builtin_isnan(largest) != 0 ? largest : largest_lane(top);
-    const float step = larger(kLeastAsymmetricScale, (most + largest_lane(-bottom)) / (high - low));
+    const float step = larger<float>(kLeastAsymmetricScale, (most + largest_lane(-bottom)) / (high - low));
     const float zero = high - most / step;
     quantizer.row_scale[row] = step;
     quantizer.row_offset[row] = zero;
@@ -106,10 +106,12 @@ NPU_INLINE void widen_row(const T* x, int64_t n, float* floats) {
 
 [[gnu::noinline, gnu::flatten]] void gate_row(const GluParameters glu, int64_t n, const float* x, float* y) {
   // The limit comes first in each comparison, so that NaN goes through.
-  const Vec limit = splat(glu.limit);
+  const Vec limit = splat(static_cast<float>(glu.limit));
+  const auto alpha = static_cast<float>(glu.alpha);
+  const auto bias = static_cast<float>(glu.bias);
   const auto apply = [=](Vec gate, Vec linear) {
     gate = smaller(limit, gate);
-    return gate * sigmoid(glu.alpha * gate) * (larger(-limit, smaller(limit, linear)) + glu.bias);
+    return gate * sigmoid(alpha * gate) * (larger(-limit, smaller(limit, linear)) + bias);
   };
   for_each_vector(n, [=](int64_t i, int64_t count) {
     if (glu.interleaved) {

@@ -14,6 +14,12 @@ struct Norm {
   const Tensor& gamma;
   const OptionalTensor& beta;
   double epsilon;
+
+  // A gamma of [1, n] counts as [n].
+  c10::SymIntArrayRef shape() const {
+    return gamma.sym_sizes().slice(gamma.dim() == 2 && gamma.sym_size(0) == 1 ? 1 : 0);
+  }
+  int64_t rank() const { return static_cast<int64_t>(shape().size()); }
 };
 
 // One that is not wanted has undefined results.
@@ -36,10 +42,10 @@ Tensor check_norm(const char* op, const Norm& norm) {
   check_floating(op, "x1", norm.x1);
   check_gradient(op, "x2", norm.x2, norm.x1);
   check_floating(op, "gamma", norm.gamma);
-  const int64_t leading = norm.x1.dim() - norm.gamma.dim();
-  TORCH_CHECK(leading >= 0 && norm.gamma.dim() > 0, op, ": expected gamma to have the last dimensions of x1, ",
-              norm.x1.sym_sizes(), ", but got shape ", norm.gamma.sym_sizes());
-  check_shape(op, "gamma", norm.gamma, norm.x1.sym_sizes().slice(leading));
+  const int64_t leading = norm.x1.dim() - norm.rank();
+  TORCH_CHECK(leading >= 0 && norm.rank() > 0 && norm.shape() == norm.x1.sym_sizes().slice(leading), op,
+              ": expected gamma to have the last dimensions of x1, ", norm.x1.sym_sizes(), ", but got shape ",
+              norm.gamma.sym_sizes());
   check_like_gamma(op, "beta", norm.beta, norm.gamma);
   check_output_size(op, norm.x1.sym_sizes());
   return new_output(norm.x1, norm.x1.sym_sizes());
@@ -50,7 +56,7 @@ Tensor flat(const OptionalTensor& values) { return values ? values->flatten() : 
 void plain(const Norm& norm, const Tensor& x, const Branches& branches) {
   const Tensor sum = widen(norm.x1) + widen(norm.x2);
   x.copy_(sum);
-  const Tensor rows = sum.flatten(-norm.gamma.dim());
+  const Tensor rows = sum.flatten(-norm.rank());
   const Tensor rstd = (rows.square().mean(-1, /*keepdim=*/true) + norm.epsilon).rsqrt();
   Tensor y = rows * rstd * norm.gamma.flatten().to(rows.scalar_type());
   if (norm.beta) {
@@ -137,7 +143,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dynamic(const Tensor& x1, con
     const Quantization how{QuantMode::kSymmetric, dtype, flat(smooth_scale)};
     return Branch{how, computed ? new_quantized(op, x1, x1.sym_sizes(), how) : Quantized{}};
   };
-  Branches branches{branch("smooth_scale1", smooth_scale1, wanted[0]), branch("smooth_scale2", smooth_scale2, wanted[1])};
+  Branches branches{branch("smooth_scale1", smooth_scale1, wanted[0]),
+                    branch("smooth_scale2", smooth_scale2, wanted[1])};
   if (kPath != Path::kShapes) {
     normalize(kPath, norm, x, branches);
   }

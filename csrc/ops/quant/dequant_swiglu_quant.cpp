@@ -42,9 +42,9 @@ kernels::GluParameters glu_parameters(int64_t mode, bool activate_left, double l
   TORCH_CHECK(std::isfinite(alpha) && std::isfinite(bias), kOp, ": expected a finite glu_alpha and glu_bias, but got ",
               alpha, " and ", bias);
   if (mode == 0) {
-    return {false, activate_left, std::numeric_limits<float>::infinity(), 1, 0};
+    return {false, activate_left, std::numeric_limits<double>::infinity(), 1, 0};
   }
-  return {mode == 1, activate_left, static_cast<float>(limit), static_cast<float>(alpha), static_cast<float>(bias)};
+  return {mode == 1, activate_left, limit, alpha, bias};
 }
 
 void plain(const Tensor& x, const Dequantization& terms, const kernels::GluParameters& glu, const Quantization& how,
@@ -65,8 +65,10 @@ void plain(const Tensor& x, const Dequantization& terms, const kernels::GluParam
   const int64_t h = x.size(1) / 2;
   const auto half = [&](int64_t i) { return glu.interleaved ? v.slice(1, i, 2 * h, 2) : v.narrow(1, i * h, h); };
   const int64_t gated = glu.interleaved || glu.gate_first ? 0 : 1;
-  const Tensor gate = half(gated).clamp_max(glu.limit);
-  const Tensor linear = half(1 - gated).clamp(-glu.limit, glu.limit);
+  // clamp refuses a finite bound that the dtype cannot hold.
+  const double limit = v.scalar_type() == at::kDouble ? glu.limit : static_cast<float>(glu.limit);
+  const Tensor gate = half(gated).clamp_max(limit);
+  const Tensor linear = half(1 - gated).clamp(-limit, limit);
   quantize(Path::kPlain, gate * (gate * glu.alpha).sigmoid() * (linear + glu.bias), how, out);
 }
 
@@ -82,16 +84,16 @@ void tuned(const Tensor& x, const Dequantization& terms, const kernels::GluParam
   const Dequantization read{dense(terms.bias, at::kInt), dense(terms.weight_scale, at::kFloat),
                             dense(terms.offset, at::kFloat), dense(terms.row_scale, at::kFloat)};
   const KernelQuantizer quantizer(how, out, x.size(1) / 2);
-  kernels::launch(kernels::SwigluQuantize{
-      .shape = {kernel_dtype(x).value_or(kernels::Dtype::kFloat), x.size(0), x.size(1) / 2},
-      .glu = glu,
-      .int32 = x.scalar_type() == at::kInt,
-      .x = rows.const_data_ptr(),
-      .bias = data_or_null<int32_t>(read.bias),
-      .weight_scale = data_or_null(read.weight_scale),
-      .offset = data_or_null(read.offset),
-      .row_scale = data_or_null(read.row_scale),
-      .quantizer = quantizer.task()});
+  kernels::launch(
+      kernels::SwigluQuantize{.shape = {kernel_dtype(x).value_or(kernels::Dtype::kFloat), x.size(0), x.size(1) / 2},
+                              .glu = glu,
+                              .int32 = x.scalar_type() == at::kInt,
+                              .x = rows.const_data_ptr(),
+                              .bias = data_or_null<int32_t>(read.bias),
+                              .weight_scale = data_or_null(read.weight_scale),
+                              .offset = data_or_null(read.offset),
+                              .row_scale = data_or_null(read.row_scale),
+                              .quantizer = quantizer.task()});
 }
 
 // As on the chip, weight_scale does nothing to a floating x, nor quant_offset to the dynamic mode.

@@ -111,8 +111,9 @@ c10::SymInt weight_columns(const char* op, const char* name, const Tensor& weigh
               weight.sym_sizes());
   const bool int4 = weight.scalar_type() == at::kInt;
   const bool whole_rows = weight.sym_size(-2) == k;
-  TORCH_CHECK(whole_rows || (int4 && weight.sym_size(-2) * kInt4PerWord == k), op, ": expected ", name, " to have k = ",
-              k, int4 ? " rows, or an eighth as many" : " rows", ", but got shape ", weight.sym_sizes());
+  TORCH_CHECK(whole_rows || (int4 && weight.sym_size(-2) * kInt4PerWord == k), op, ": expected ", name,
+              " to have k = ", k, int4 ? " rows, or an eighth as many" : " rows", ", but got shape ",
+              weight.sym_sizes());
   return int4 && whole_rows ? weight.sym_size(-1) * kInt4PerWord : weight.sym_size(-1);
 }
 
@@ -174,10 +175,11 @@ constexpr const char* kOp = "npu_convert_weight_to_int4pack";
 
 // Upstream reserves inner_k_tiles, and does not use it.
 Tensor output(const Tensor& weight, int64_t /*inner_k_tiles*/) {
-  TORCH_CHECK_NOT_IMPLEMENTED(weight.scalar_type() != at::kFloat, kOp, ": packing float32 as float4 is not implemented");
+  TORCH_CHECK_NOT_IMPLEMENTED(weight.scalar_type() != at::kFloat, kOp,
+                              ": packing float32 as float4 is not implemented");
   TORCH_CHECK(weight.scalar_type() == at::kInt, kOp, ": expected weight to be int32, but got ", weight.scalar_type());
-  TORCH_CHECK(weight.dim() == 2 || weight.dim() == 3, kOp, ": expected weight to have 2 or 3 dimensions, but got shape ",
-              weight.sym_sizes());
+  TORCH_CHECK(weight.dim() == 2 || weight.dim() == 3, kOp,
+              ": expected weight to have 2 or 3 dimensions, but got shape ", weight.sym_sizes());
   check_output_size(kOp, weight.sym_sizes());
   return new_quantized(kOp, weight, weight.sym_sizes(), kInt4);
 }

@@ -158,10 +158,11 @@ void dequantized_product(Path path, const Tensor& a, const QuantizedWeight& b, c
   const auto describe = [](const Tensor& values) {
     return kernels::GroupValues{values.const_data_ptr<float>(), values.stride(0), values.stride(1)};
   };
-  for_each_matrix(widen(a), b.values, transposed, epilogue, out, [&](const kernels::QuantGemm& task, const Tensor& left) {
-    kernels::launch(
-        kernels::DequantGemm{task, left.const_data_ptr<float>(), int4, group, describe(scale), describe(offset)});
-  });
+  for_each_matrix(
+      widen(a), b.values, transposed, epilogue, out, [&](const kernels::QuantGemm& task, const Tensor& left) {
+        kernels::launch(
+            kernels::DequantGemm{task, left.const_data_ptr<float>(), int4, group, describe(scale), describe(offset)});
+      });
 }
 
 }  // namespace torch_npu::ops

@@ -67,7 +67,8 @@ struct Arguments {
 
   // Whether x1 has a scale for each group of k, rather than for each row.
   bool scales_groups() const {
-    return pertoken_scale && x1.dim() == 2 && pertoken_scale->dim() == 2 && pertoken_scale->sym_size(1) != 1;
+    return pertoken_scale && x1.dim() == 2 && x2.dim() == 2 && pertoken_scale->dim() == 2 &&
+           pertoken_scale->sym_size(1) != 1;
   }
 };
 
@@ -130,16 +131,17 @@ void check_terms(const Arguments& args, const Blocks& blocks, c10::SymIntArrayRe
     TORCH_CHECK(floating_bias ? kernel_dtype(*args.bias).has_value() : !blocks.several, kOp, ": expected bias to be ",
                 blocks.several ? "" : "int32, ", "float16, bfloat16 or float32, but got ", args.bias->scalar_type());
   }
-  TORCH_CHECK(dtype == at::kChar || dtype == at::kInt || dtype == at::kHalf || dtype == at::kBFloat16 ||
-                  dtype == at::kFloat,
-              kOp, ": expected output_dtype to be int8, int32, float16, bfloat16 or float32, but got ", dtype);
+  TORCH_CHECK(
+      dtype == at::kChar || dtype == at::kInt || dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat,
+      kOp, ": expected output_dtype to be int8, int32, float16, bfloat16 or float32, but got ", dtype);
   TORCH_CHECK(dtype != at::kInt || !(blocks.several || args.pertoken_scale || args.offset || floating_bias), kOp,
               ": expected no pertoken_scale, offset, floating bias or groups for int32 output, which is not scaled");
 }
 
 void multiply_integers(Path path, const Arguments& args, Epilogue epilogue, const Tensor& out) {
   // The chip's matrix unit scales these itself. The others go through its vector unit, in float32.
-  const bool in_matrix_unit = !args.pertoken_scale && (out.scalar_type() == at::kChar || out.scalar_type() == at::kHalf);
+  const bool in_matrix_unit =
+      !args.pertoken_scale && (out.scalar_type() == at::kChar || out.scalar_type() == at::kHalf);
   epilogue.scale = in_matrix_unit ? matrix_unit_scale(args.scale) : unpack_scale(args.scale);
   const Tensor offset =
       out.scalar_type() == at::kChar ? matrix_unit_offset(args.scale, args.offset) : args.offset.value_or(Tensor());
@@ -258,8 +260,7 @@ Tensor compute(const Tensor& x, const Tensor& weight, const Tensor& antiquant_sc
               inner_precise);
   const SymInt n = weight_columns(kOp, "weight", weight, x.sym_size(-1));
   const c10::SymDimVector shape = product_shape(kOp, x, weight, n);
-  const bool grouped =
-      check_antiquant(antiquant_scale, antiquant_offset, x.sym_size(-1), n, antiquant_group_size);
+  const bool grouped = check_antiquant(antiquant_scale, antiquant_offset, x.sym_size(-1), n, antiquant_group_size);
   if (bias) {
     check_floating(kOp, "bias", *bias);
     check_bias(kOp, *bias, shape);
@@ -281,10 +282,10 @@ Tensor compute(const Tensor& x, const Tensor& weight, const Tensor& antiquant_sc
       epilogue.scale = matrix_unit_scale(*quant_scale);
       epilogue.offset = matrix_unit_offset(*quant_scale, quant_offset);
     }
-    dequantized_product(
-        kPath, x,
-        {weight, unpack_scale(antiquant_scale), antiquant_offset.value_or(Tensor()), grouped ? antiquant_group_size : 0},
-        epilogue, out);
+    dequantized_product(kPath, x,
+                        {weight, unpack_scale(antiquant_scale), antiquant_offset.value_or(Tensor()),
+                         grouped ? antiquant_group_size : 0},
+                        epilogue, out);
   }
   return out;
 }

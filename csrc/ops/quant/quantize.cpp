@@ -1,7 +1,7 @@
 // From floats to integers, with given scales or with measured ones, and back. kernels/quantize.h has the formulas.
+#include "ops/choice.h"
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
-#include "runtime/settings.h"
 
 namespace torch_npu::ops {
 namespace {
@@ -75,29 +75,34 @@ const bool registered = Operator(
 
 namespace dynamic {
 
-// group_index has the end of each run of rows that shares a row of smooth_scales.
+// group_index has the end of each run of rows that shares a row of smooth_scales. With a scale for each channel,
+// smooth_scales runs down the columns.
 Quantized compute(const char* op, Path path, QuantMode mode, const Tensor& input, const OptionalTensor& smooth_scales,
                   const OptionalTensor& group_index, OptionalInt dst_type, std::string_view quant_mode,
                   double dst_type_max) {
   check_floating(op, "input", input);
-  TORCH_CHECK(input.dim() >= 2, op, ": expected input to have at least 2 dimensions, but got shape ", input.sym_sizes());
+  TORCH_CHECK(input.dim() >= 2, op, ": expected input to have at least 2 dimensions, but got shape ",
+              input.sym_sizes());
   TORCH_CHECK_NOT_IMPLEMENTED(dst_type_max == 0, op, ": dst_type_max, which is for hifloat8, is not implemented");
-  const std::string extent = fold_setting(quant_mode);
-  TORCH_CHECK_NOT_IMPLEMENTED(extent != "pertensor" && extent != "perchannel", op, ": quant_mode '", extent,
-                              "', which Atlas A2 lacks, is not implemented");
-  TORCH_CHECK(extent == "pertoken", op, ": expected quant_mode to be 'pertoken', but got '", quant_mode, "'");
+  Quantization how{mode, dynamic_dtype(op, "dst_type", dst_type), smooth_scales.value_or(Tensor())};
+  how.extent = static_cast<Extent>(parse_choice(op, "quant_mode", quant_mode, {"pertoken", "perchannel", "pertensor"}));
+  const bool by_channel = how.extent == Extent::kChannel;
   if (group_index) {
+    TORCH_CHECK(!by_channel, op, ": expected no group_index with quant_mode 'perchannel', but got one");
     check_group_index(op, *group_index);
   }
   if (smooth_scales) {
     check_floating(op, "smooth_scales", *smooth_scales);
     group_index ? check_shape(op, "smooth_scales", *smooth_scales, {group_index->sym_size(0), input.sym_size(-1)})
-                : check_channels(op, "smooth_scales", *smooth_scales, input.sym_size(-1));
+                : check_channels(op, "smooth_scales", *smooth_scales, input.sym_size(by_channel ? -2 : -1));
+    how.scale = by_channel ? how.scale.flatten().unsqueeze(1) : how.scale;
   }
-  Quantization how{mode, dynamic_dtype(op, "dst_type", dst_type), smooth_scales.value_or(Tensor())};
   Quantized out = new_quantized(op, input, input.sym_sizes(), how);
   if (path != Path::kShapes) {
-    how.groups = group_index ? row_groups(op, *group_index, /*cumulative=*/true, out.scale.numel()) : Tensor();
+    if (group_index) {
+      const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
+      how.groups = row_groups(op, *group_index, /*cumulative=*/true, rows);
+    }
     quantize(path, input, how, out);
   }
   return out;
@@ -108,7 +113,7 @@ std::tuple<Tensor, Tensor> symmetric(const Tensor& input, const OptionalTensor& 
                                      const OptionalTensor& group_index, OptionalInt dst_type,
                                      std::string_view quant_mode, double dst_type_max) {
   Quantized out = compute("npu_dynamic_quant", kPath, QuantMode::kSymmetric, input, smooth_scales, group_index,
-                                 dst_type, quant_mode, dst_type_max);
+                          dst_type, quant_mode, dst_type_max);
   return {std::move(out.values), std::move(out.scale)};
 }
 
@@ -117,7 +122,7 @@ std::tuple<Tensor, Tensor, Tensor> asymmetric(const Tensor& input, const Optiona
                                               const OptionalTensor& group_index, OptionalInt dst_type,
                                               std::string_view quant_mode, double dst_type_max) {
   Quantized out = compute("npu_dynamic_quant_asymmetric", kPath, QuantMode::kAsymmetric, input, smooth_scales,
-                                 group_index, dst_type, quant_mode, dst_type_max);
+                          group_index, dst_type, quant_mode, dst_type_max);
   return {std::move(out.values), std::move(out.scale), std::move(out.offset)};
 }
 

@@ -7,18 +7,20 @@ float lowest(at::ScalarType dtype) { return dtype == kInt4 ? -8 : dtype == at::k
 float highest(at::ScalarType dtype) { return dtype == kInt4 ? 7 : dtype == at::kByte ? 255 : 127; }
 
 // Returns the values to round, and writes the scale and the offset.
-Tensor fit_rows(const Tensor& v, const Quantization& how, const Quantized& out) {
+Tensor fit_range(const Tensor& v, const Quantization& how, const Quantized& out) {
   const double high = highest(how.dtype);
   const auto write = [](const Tensor& to, const Tensor& values) { to.copy_(values.reshape(to.sizes())); };
-  // A row without elements is treated as zeros.
-  const Tensor measured = v.size(-1) == 0 ? v.sum(-1, /*keepdim=*/true) : v;
+  const Tensor runs = how.extent == Extent::kTensor ? v.flatten() : v;
+  const int64_t dim = how.extent == Extent::kChannel ? -2 : -1;
+  // A run without elements is treated as zeros.
+  const Tensor measured = runs.size(dim) == 0 ? runs.sum(dim, /*keepdim=*/true) : runs;
   if (how.mode == QuantMode::kSymmetric) {
-    const Tensor largest = measured.abs().amax(-1, /*keepdim=*/true);
+    const Tensor largest = measured.abs().amax(dim, /*keepdim=*/true);
     write(out.scale, largest / high);
     return v * (high / largest);
   }
-  const Tensor most = measured.amax(-1, /*keepdim=*/true);
-  const Tensor range = most - measured.amin(-1, /*keepdim=*/true);
+  const Tensor most = measured.amax(dim, /*keepdim=*/true);
+  const Tensor range = most - measured.amin(dim, /*keepdim=*/true);
   const Tensor step = (range / (high - lowest(how.dtype))).clamp_min(kernels::kLeastAsymmetricScale);
   const Tensor zero = high - most / step;
   write(out.scale, step);
@@ -38,7 +40,7 @@ void plain(const Tensor& x, const Quantization& how, const Quantized& out) {
     v = v + parameter(how.offset);
   }
   if (how.mode == QuantMode::kSymmetric || how.mode == QuantMode::kAsymmetric) {
-    v = fit_rows(v, how, out);
+    v = fit_range(v, how, out);
   }
   out.values.copy_(round_to(v, how.dtype).reshape(out.values.sizes()));
 }
@@ -56,22 +58,27 @@ T* mutable_or_null(const Tensor& tensor) {
 
 at::ScalarType dynamic_dtype(const char* op, const char* name, std::optional<int64_t> id) {
   const at::ScalarType dtype = id ? parse_dtype(op, name, *id) : at::kChar;
-  TORCH_CHECK(dtype == at::kChar || dtype == kInt4, op, ": expected ", name, " to be int8 or quint4x2, but got ", dtype);
+  TORCH_CHECK(dtype == at::kChar || dtype == kInt4, op, ": expected ", name, " to be int8 or quint4x2, but got ",
+              dtype);
   return dtype;
 }
 
 Quantized new_quantized(const char* op, const Tensor& like, c10::SymIntArrayRef sizes, const Quantization& how) {
   check_output_size(op, sizes);
   Quantized out{new_quantized(op, like, sizes, how.dtype)};
-  const auto for_rows = [&] {
-    check_output_size(op, sizes.slice(0, sizes.size() - 1));
-    return new_output(like, sizes.slice(0, sizes.size() - 1), compute_dtype(like));
-  };
-  if (how.mode == QuantMode::kSymmetric || how.mode == QuantMode::kAsymmetric) {
-    out.scale = for_rows();
+  if (how.mode != QuantMode::kSymmetric && how.mode != QuantMode::kAsymmetric) {
+    return out;
   }
+  c10::SymDimVector shape(sizes.slice(0, sizes.size() - 1));
+  if (how.extent == Extent::kChannel) {
+    shape.back() = sizes.back();
+  } else if (how.extent == Extent::kTensor) {
+    shape.assign(1, 1);
+  }
+  check_output_size(op, shape);
+  out.scale = new_output(like, shape, compute_dtype(like));
   if (how.mode == QuantMode::kAsymmetric) {
-    out.offset = for_rows();
+    out.offset = new_output(like, shape, compute_dtype(like));
   }
   return out;
 }
@@ -104,7 +111,8 @@ Tensor row_groups(const char* op, const Tensor& sizes, bool cumulative, int64_t 
 
 void quantize(Path path, const Tensor& x, const Quantization& how, const Quantized& out) {
   const auto dtype = kernel_dtype(x);
-  if (path != Path::kTuned || !dtype || x.dim() == 0 || x.numel() == 0 || how.dtype == at::kInt) {
+  if (path != Path::kTuned || !dtype || x.dim() == 0 || x.numel() == 0 || how.dtype == at::kInt ||
+      how.extent != Extent::kToken) {
     return plain(x, how, out);
   }
   const int64_t n = x.size(-1);

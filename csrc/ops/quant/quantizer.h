@@ -8,15 +8,19 @@ namespace torch_npu::ops {
 
 using kernels::QuantMode;
 
+// What shares a measured scale: a row, a column of each matrix, or everything.
+enum class Extent : uint8_t { kToken, kChannel, kTensor };
+
 struct Quantization {
   QuantMode mode;
   at::ScalarType dtype = at::kChar;  // or uint8, int32 or kInt4
   Tensor scale{};                    // broadcasts to x, or is undefined. The dynamic modes call it a smoothing scale
   Tensor offset{};                   // likewise, for the static modes
   Tensor groups{};                   // if defined, int64 [rows]: each row's index into a scale and offset [groups, n]
+  Extent extent = Extent::kToken;
 };
 
-// Contiguous results. The dynamic modes have a scale for each row, and the asymmetric one an offset too.
+// Contiguous results. The dynamic modes have a scale for each extent, and the asymmetric one an offset too.
 struct Quantized {
   Tensor values;
   Tensor scale{};
