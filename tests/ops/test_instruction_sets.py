@@ -21,6 +21,10 @@ OPERATOR_TESTS += [
     str(Path(__file__).with_name(f"test_{name}.py"))
     for name in ("cross_entropy", "adam_w", "top_k_top_p", "masked_softmax")
 ]
+OPERATOR_TESTS += [
+    str(Path(__file__).with_name(f"test_{name}.py"))
+    for name in ("quantize", "fused_quant", "quant_matmul", "weight_quant_matmul")
+]
 PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
 # The variant is printed by the very process that ran the tests.
 RUN_TESTS = f"import sys, pytest; status = pytest.main(sys.argv[1:]); {PRINT_VARIANT}; sys.exit(status)"
