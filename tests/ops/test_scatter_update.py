@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from op_checks import LAYOUTS, arrange, assert_identical, each_dtype, normal, rejected_by, run, to_device
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_npu
 
@@ -66,6 +67,25 @@ def test_strided_tensors(layout):
     check(ND, updated_nd, data, torch.tensor([[1, 3], [2, 0]]).t(), normal((5, 6, 2)).permute(2, 1, 0))
     check(ALONG, updated_along, data, torch.tensor([4, 0, 2, 1]), normal((4, 2, 3, 5)).transpose(1, 2), 2)
     assert data._base.isnan().sum() == data._base.numel() - data.numel()
+
+
+@pytest.mark.parametrize(
+    ("forms", "args"),
+    [(ND, (torch.tensor([[2, 0]]), torch.ones(1, 6, 5))), (ALONG, (torch.tensor([4]), torch.ones(1, 3, 2, 5), 2))],
+)
+def test_tracing_records_the_functional_form(forms, args):
+    functional, in_place = forms
+    data, args = normal(SHAPE).npu(), to_device(args)
+    expected = torch.cat([data[:1], functional(data[1:], *args)])
+
+    def program(cache, indices, updates):
+        in_place(cache[1:], indices, updates, *args[2:])
+        return cache * 2
+
+    graph = make_fx(torch.func.functionalize(program))(data.clone(), *args[:2])
+    assert {node.target for node in graph.graph.nodes} & {form.default for form in forms} == {functional.default}
+    assert_identical(graph(data, *args[:2]), expected * 2)
+    assert_identical(data, expected)
 
 
 def test_nothing_to_write():
