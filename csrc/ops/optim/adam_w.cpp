@@ -124,16 +124,17 @@ const std::string kArguments =
     "(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, Scalar beta2, "
     "Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize";
 
-const bool registered =
-    Operator("npu::npu_apply_adam_w" + kArguments + ") -> (Tensor, Tensor, Tensor)").plain<without_out>().done();
-
 // Nothing is differentiable, so a parameter that comes back as a result stays a leaf.
+// This overload comes first because Python tries them in order, and each mismatch costs an exception.
 const bool registered_out =
     Operator("npu::npu_apply_adam_w.out" + kArguments + ", *, Tensor[] out) -> (Tensor, Tensor, Tensor)")
         .shapes<checked<nothing>>()
         .plain<checked<plain>>()
         .cpu<checked<tuned>>()
         .done({.arguments = {}, .results = {}});
+
+const bool registered =
+    Operator("npu::npu_apply_adam_w" + kArguments + ") -> (Tensor, Tensor, Tensor)").plain<without_out>().done();
 
 }  // namespace
 }  // namespace torch_npu::ops
