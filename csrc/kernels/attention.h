@@ -7,7 +7,7 @@ namespace torch_npu::kernels {
 
 // One entry of the batch: a range of the queries, a range of the keys, and which of those see each other.
 struct Sequence {
-  static constexpr int64_t kUnbounded = int64_t{1} << 48U;
+  static constexpr int64_t kUnbounded = uint64_t{1} << 48U;
 
   int64_t first_query = 0;
   int64_t queries = 0;

@@ -17,7 +17,7 @@ constexpr auto kLayouts =
                                      "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"});
 
 // Each costs memory of its own, however the tensors are expanded.
-constexpr int64_t kMostSequences = int64_t{1} << 24U;
+constexpr int64_t kMostSequences = uint64_t{1} << 24U;
 
 std::string_view find_layout(const Arguments& args) {
   const auto* found = std::ranges::find(kLayouts, canonical_layout(args.layout));

@@ -103,6 +103,7 @@ class Translation {
     }
     const int64_t page_size = geometry_.value.positions.expect_int();
     std::vector<int64_t> counts;
+    counts.reserve(batch_);
     for (const Sequence& sequence : problem_.sequences) {
       counts.push_back((sequence.keys + page_size - 1) / page_size);
     }
