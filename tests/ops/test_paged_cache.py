@@ -362,3 +362,9 @@ def test_caches_without_slots():
         torch_npu._npu_reshape_and_cache_siso(tokens, cache, indices([0]))
     with pytest.raises(IndexError):
         torch_npu.npu_gather_pa_kv_cache(cache, cache, indices([[0]]), indices([1]), tokens, tokens.clone())
+
+
+def test_gathering_countless_empty_tokens_lists_no_slots():
+    cache, tokens = torch.empty(1, 2**40, 2, 0).npu(), torch.empty(2**40, 2, 0).npu()
+    args = cache, cache, indices([[0]]), indices([2**40], torch.int64), tokens, tokens
+    assert torch_npu.npu_gather_pa_kv_cache_functional(*args)[0].shape == tokens.shape

@@ -70,7 +70,7 @@ struct Destination {
 
   // [batch * length, heads, size], from tokens before and after their rounding.
   Tensor rows(const Tensor& exact, const Tensor& rounded) const {
-    const Tensor tokens = (quantized() ? widen(exact) : rounded).transpose(1, 2).flatten(0, 1);
+    Tensor tokens = (quantized() ? widen(exact) : rounded).transpose(1, 2).flatten(0, 1);
     if (!quantized()) {
       return tokens;
     }

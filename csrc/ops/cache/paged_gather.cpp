@@ -79,6 +79,10 @@ void gather(const Tensor& key_cache, const Tensor& value_cache, const Tensor& bl
   const Sequences sequences{block_tables, seq_lens, seq_offset.value_or(Tensor()), is_seq_lens_cumsum};
   sequences.check();
   if constexpr (kMoves<Rows>) {
+    // Tokens without elements take no memory, so nothing bounds the number of slots that would be listed.
+    if (key.size(0) > 0 && key.numel() == 0 && value.numel() == 0) {
+      return;
+    }
     const auto [first, slots] = sequences.slots(slots_of(key_cache, order), std::min(key.size(0), value.size(0)));
     for (const Side& side : {keys, values}) {
       Rows::read(slots_of(side.cache, order), slots, side.tokens.narrow(0, first, static_cast<int64_t>(slots.size())));
