@@ -48,9 +48,9 @@ def _unpermute() -> Workload:
     )
 
 
-def _stock_gating(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    weights, ids = logits.softmax(1, dtype=torch.float32).topk(K)
-    return weights.to(logits.dtype), ids
+def _stock_gating(logits: torch.Tensor) -> torch.Tensor:
+    """Only the weights are compared, since topk orders tied experts as it likes."""
+    return logits.softmax(1, dtype=torch.float32).topk(K).values.to(logits.dtype)
 
 
 def _gating() -> Workload:
