@@ -140,6 +140,8 @@ BAD = {
     "no_antiquant_scale": WEIGHT_ONLY | {"antiquant_scale": None},
     "uneven_blocks": WEIGHT_ONLY | {"antiquant_scale": [torch.ones(GROUPS, 5, N)]},
     "no_blocks": WEIGHT_ONLY | {"antiquant_scale": [torch.ones(GROUPS, 0, N)]},
+    "empty_blocks": WEIGHT_ONLY
+    | {"x": X[:, :0].half(), "weight": [WEIGHT[:, :0]], "antiquant_scale": [torch.ones(GROUPS, 2, N)]},
     "offset_blocks": WEIGHT_ONLY | {"antiquant_offset": [torch.ones(GROUPS, 3, N)]},
 }
 

@@ -120,6 +120,12 @@ def test_layouts(layout):
         assert_identical(actual, expected)
 
 
+@pytest.mark.parametrize(("shape", "k"), [((2**40, 0), 0), ((0, 2**40), 2**39)])
+def test_huge_empty_logits_take_no_time(shape, k):
+    results = torch_npu.npu_moe_gating_top_k_softmax(torch.empty(shape, device="npu"), k=k)
+    assert [result.shape for result in results] == [(shape[0], k)] * 3
+
+
 def test_no_tokens():
     assert [result.shape for result in top_k(normal((0, 8)), 2, group_count=2)] == [(0, 2), (0, 2), (0, 8)]
 

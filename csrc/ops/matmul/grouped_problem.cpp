@@ -46,9 +46,9 @@ void GroupedProblem::check_terms(const char* name, at::TensorList tensors, bool 
     const SymInt blocks = shape.size() == 2 ? shape[0] : 1;
     TORCH_CHECK(shape.empty() || shape.back() == columns(i) || shape.back() == 1, kOp, ": expected ", name, " to have ",
                 columns(i), " columns, but got shape ", tensors[i].sym_sizes());
-    TORCH_CHECK(blocks == 1 || (has_blocks && blocks > 0 && depth(i) % blocks == 0), kOp, ": expected a group's ", name,
-                " to have one row", has_blocks ? c10::str(" or a divisor of ", depth(i)) : "", ", but got shape ",
-                tensors[i].sym_sizes());
+    TORCH_CHECK(blocks == 1 || (has_blocks && blocks > 0 && blocks <= depth(i) && depth(i) % blocks == 0), kOp,
+                ": expected a group's ", name, " to have one row",
+                has_blocks ? c10::str(" or a divisor of ", depth(i)) : "", ", but got shape ", tensors[i].sym_sizes());
   }
 }
 

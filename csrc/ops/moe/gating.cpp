@@ -16,7 +16,7 @@ using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 // topk would leave the order of ties open.
 Tensor best(Path path, const Tensor& scores, int64_t k) {
-  if (path == Path::kPlain || scores.scalar_type() != at::kFloat || k == 0 || k > kernels::BestColumns::kMaxK) {
+  if (path == Path::kPlain || scores.scalar_type() != at::kFloat || k > kernels::BestColumns::kMaxK) {
     return scores.argsort(/*stable=*/true, /*dim=*/-1, /*descending=*/true).narrow(-1, 0, k);
   }
   const Tensor rows = scores.contiguous();
@@ -70,7 +70,10 @@ Triple outputs(const Tensor& x, const OptionalTensor& finished, int64_t k) {
 // A finished token goes to an expert past the last. Token t's j-th choice is numbered j * tokens + t.
 template <Path kPath>
 Triple compute(const Tensor& x, const OptionalTensor& finished, int64_t k) {
-  result_shape(x, finished, k);
+  // Sorting would visit each of any number of empty rows.
+  if (c10::multiply_integers(result_shape(x, finished, k)) == 0) {
+    return outputs(x, finished, k);
+  }
   const Tensor scores = widen(x).softmax(-1);
   const Tensor chosen = best(kPath, scores, k);
   const Tensor experts = finished ? chosen.masked_fill(finished->unsqueeze(-1), x.size(-1)) : chosen;

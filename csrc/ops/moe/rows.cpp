@@ -99,7 +99,10 @@ Routes::Routes(int64_t tokens, int64_t k, Indices rows, int64_t row_count)
 }
 
 Tensor spread_rows(Path path, const Tensor& x, const Routes& routes) {
-  if (path == Path::kPlain || x.numel() == 0) {
+  if (x.numel() == 0) {
+    return x.new_zeros({routes.row_count, x.size(1)});
+  }
+  if (path == Path::kPlain) {
     return plain_spread(x, routes);
   }
   Tensor out = rows_to_fill(x, routes);
