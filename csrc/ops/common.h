@@ -12,6 +12,10 @@ namespace torch_npu::ops {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
+// What an operator does once it has checked its arguments and allocated its results: nothing, as the meta kernel, its
+// plain definition, or its kernel, which needs CPU tensors.
+enum class Path : uint8_t { kShapes, kPlain, kTuned };
+
 // The tuned kernels' name for the tensor's dtype, if they have one. Other dtypes take the plain definition.
 inline std::optional<kernels::Dtype> kernel_dtype(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
@@ -43,6 +47,27 @@ inline void check_floating(const char* op, const char* name, const Tensor& tenso
               " to be float16, bfloat16, float32 or float64, but got ", tensor.scalar_type());
 }
 
+inline void check_dtype(const char* op, const char* name, const Tensor& tensor, at::ScalarType expected) {
+  TORCH_CHECK(tensor.scalar_type() == expected, op, ": expected ", name, " to be ", expected, ", but got ",
+              tensor.scalar_type());
+}
+
+inline void check_rank(const char* op, const char* name, const Tensor& tensor, int64_t least, int64_t most) {
+  TORCH_CHECK(tensor.dim() >= least && tensor.dim() <= most, op, ": expected ", name, " to have ", least,
+              least == most ? "" : c10::str(" to ", most), most == 1 ? " dimension" : " dimensions", ", but got shape ",
+              tensor.sym_sizes());
+}
+
+inline void check_rank(const char* op, const char* name, const Tensor& tensor, int64_t rank) {
+  check_rank(op, name, tensor, rank, rank);
+}
+
+// A setting that chooses among modes.
+inline void check_choice(const char* op, const char* name, int64_t value, int64_t first, int64_t last) {
+  TORCH_CHECK(value >= first && value <= last, op, ": expected ", name, " to be from ", first, " to ", last,
+              ", but got ", value);
+}
+
 inline void check_shape(const char* op, const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) {
   TORCH_CHECK(tensor.sym_sizes() == expected, op, ": expected ", name, " to have shape ", expected, ", but got ",
               tensor.sym_sizes());
@@ -61,8 +86,7 @@ inline void check_output_size(const char* op, c10::SymIntArrayRef sizes) {
 // A gradient has the shape and dtype of its tensor.
 inline void check_gradient(const char* op, const char* name, const Tensor& grad, const Tensor& of) {
   check_shape(op, name, grad, of.sym_sizes());
-  TORCH_CHECK(grad.scalar_type() == of.scalar_type(), op, ": expected ", name, " to be ", of.scalar_type(),
-              ", but got ", grad.scalar_type());
+  check_dtype(op, name, grad, of.scalar_type());
 }
 
 }  // namespace torch_npu::ops

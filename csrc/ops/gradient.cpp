@@ -7,8 +7,6 @@
 
 #include <functional>
 
-#include "ops/gradient_choice.h"
-
 namespace torch_npu::ops {
 namespace {
 

@@ -32,6 +32,11 @@ struct Gradient {
   std::vector<std::pair<size_t, size_t>> resolved_arguments{};
 };
 
+// For an operator whose backward pass needs fewer tensors after some calls than after others. It is given the arguments
+// of a call, and its result must outlive every graph.
+using GradientChoice = const Gradient& (*)(c10::ArrayRef<c10::IValue> arguments);
+
 torch::CppFunction autograd_kernel(Gradient gradient);
+torch::CppFunction autograd_kernel(GradientChoice choose);
 
 }  // namespace torch_npu::ops

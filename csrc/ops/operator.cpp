@@ -5,8 +5,6 @@
 #include <map>
 #include <set>
 
-#include "ops/gradient_choice.h"
-
 namespace torch_npu::ops {
 namespace {
 
@@ -61,9 +59,9 @@ bool register_gradient(const std::string& name, Gradient gradient) {
   return differentiable().insert(name).second;
 }
 
-bool register_gradient(const std::string& name, GradientChoice choose) {
-  add_kernel(name, c10::DispatchKey::Autograd, autograd_kernel(choose));
-  return differentiable().insert(name).second;
+bool Operator::done_choosing(GradientChoice choose) {
+  add_kernel(name_, c10::DispatchKey::Autograd, autograd_kernel(choose));
+  return differentiable().insert(name_).second;
 }
 
 bool has_gradient(const std::string& name) { return differentiable().contains(name); }

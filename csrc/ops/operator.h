@@ -38,6 +38,7 @@ class Operator {
   // Completes the operator. Without a gradient, a backward pass through it raises.
   bool done();
   bool done(Gradient gradient);
+  bool done_choosing(GradientChoice choose);
 
  private:
   Operator& implement(c10::DispatchKey key, torch::CppFunction function);
@@ -48,7 +49,7 @@ class Operator {
 // Replaces an ATen operator, such as at::_ops::mm, on the CPU engine alone. ATen's is the definition.
 template <class Aten, auto kTuned>
 bool tune_aten() {
-  return Operator(std::string("_npu_aten::") + Aten::schema_str)
+  return Operator(c10::str("_npu_aten::", Aten::schema_str))
       .shapes<Aten::call>()
       .template plain<Aten::call>()
       .template cpu<kTuned>()

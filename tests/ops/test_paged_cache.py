@@ -344,7 +344,7 @@ def test_fuzzed_gather(cumulative):
     [
         ([1] * 4, {}, "at most 3 sequences"),
         ([], {"is_seq_lens_cumsum": True}, "at most 3 sequences"),
-        ([[1]], {}, "seq_lens to have 1 dimensions"),
+        ([[1]], {}, "seq_lens to have 1 dimension,"),
         ([1, 1], {"seq_offset": torch.tensor([0])}, "seq_offset to have 2 elements"),
     ],
 )

@@ -246,7 +246,7 @@ X = torch.ones(3, 12)
 @pytest.mark.parametrize(
     ("name", "args", "keywords", "message"),
     [
-        ("npu_quantize", (X.int(), ONE, None, torch.qint8), {}, "self to be float16"),
+        ("npu_quantize", (X.int(), ONE, None, torch.qint8), {}, "input to be float16"),
         ("npu_quantize", (X, torch.ones(3), None, torch.qint8), {}, "scales to have one value"),
         ("npu_quantize", (X, ONE, torch.ones(3), torch.qint8), {}, "zero_points to have one value"),
         ("npu_quantize", (X, torch.ones(12), None, torch.qint8, 2), {}, "axis"),

@@ -2,7 +2,7 @@
 #include <ATen/ops/cat.h>
 
 #include "ops/activation/activation.h"
-#include "ops/cache/rows.h"
+#include "ops/indices.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::activation {
@@ -215,8 +215,8 @@ Tensor output(const Tensor& x, const OptionalTensor& group_index, int64_t dim, d
               double /*bias*/, bool /*interleaved*/) {
   TORCH_CHECK(limit >= 0, kOp, ": expected limit not to be negative, but got ", limit);
   if (const Tensor groups = group_index.value_or(Tensor()); groups.defined()) {
-    cache::check_indices(kOp, "group_index", groups);
-    cache::check_rank(kOp, "group_index", groups, 1);
+    check_indices(kOp, "group_index", groups);
+    check_rank(kOp, "group_index", groups, 1);
   }
   return new_output(x, half_shape(kOp, x, dim));
 }
@@ -228,7 +228,7 @@ int64_t clear_unused_rows(const Tensor& y, const OptionalTensor& group_index, in
     return rows;
   }
   int64_t used = 0;
-  for (const int64_t count : cache::read_indices(*group_index)) {
+  for (const int64_t count : read_indices(*group_index)) {
     TORCH_CHECK(count >= 0, kOp, ": expected group_index to hold counts of rows, but got ", count);
     used += std::min(count, rows - used);
   }

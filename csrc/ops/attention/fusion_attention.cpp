@@ -137,12 +137,12 @@ attention::Dropout seeded_dropout(double keep, int64_t seed, int64_t offset) {
   return {.keep = keep, .seed = mix(mix(seed) + offset)};
 }
 
-Results forward(const Problem& problem, Stage stage) {
+Results forward(const Problem& problem, Path path) {
   const at::ScalarType dtype = compute_dtype(problem.query);
   Results results{new_output(problem.query, problem.output_shape()),
                   new_output(problem.query, problem.statistics_shape(), dtype),
                   new_output(problem.query, problem.statistics_shape(), dtype)};
-  if (stage == Stage::kShapes) {
+  if (path == Path::kShapes) {
     return results;
   }
   attention::Problem core = core_problem(problem);
@@ -156,7 +156,7 @@ Results forward(const Problem& problem, Stage stage) {
   const Tensor max = new_rows(problem).zero_();
   const Tensor sum = new_rows(problem).zero_();
   clear_unused(out, core.sequences, /*of_keys=*/false);
-  (stage == Stage::kTuned ? attention::forward_tuned : attention::forward_plain)(
+  (path == Path::kTuned ? attention::forward_tuned : attention::forward_plain)(
       core, {problem.per_sequence(out), problem.per_sequence(max), problem.per_sequence(sum)});
 
   const Tensor empty = sum == 0;
@@ -171,13 +171,13 @@ Results forward(const Problem& problem, Stage stage) {
   return results;
 }
 
-Gradients backward(const Problem& problem, const Results& saved, const Tensor& dy, bool of_pse, Stage stage) {
+Gradients backward(const Problem& problem, const Results& saved, const Tensor& dy, bool of_pse, Path path) {
   Gradients gradients = new_gradients(problem, saved, dy);
   of_pse = of_pse && problem.pse.defined();
   if (of_pse) {
     check_output_size(problem.op(), problem.pse.sym_sizes());
   }
-  if (stage == Stage::kShapes) {
+  if (path == Path::kShapes) {
     gradients.pse = of_pse ? new_output(problem.pse, problem.pse.sym_sizes()) : Tensor();
     return gradients;
   }
@@ -214,7 +214,7 @@ Gradients backward(const Problem& problem, const Results& saved, const Tensor& d
   const attention::Outputs outputs{like_query(saved.out),
                                    problem.per_sequence(load_rows(problem, core.sequences, saved.softmax_max)),
                                    problem.per_sequence(load_rows(problem, core.sequences, saved.softmax_sum))};
-  (stage == Stage::kTuned ? attention::backward_tuned : attention::backward_plain)(core, outputs, grad, written);
+  (path == Path::kTuned ? attention::backward_tuned : attention::backward_plain)(core, outputs, grad, written);
 
   if (averages_empty_rows(problem, core)) {
     add_averaged_rows(outputs, grad, dvalue);

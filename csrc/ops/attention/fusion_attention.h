@@ -22,13 +22,10 @@ struct Gradients {
   Tensor sink;
 };
 
-// How far a call goes: to uninitialised outputs with symbolic sizes, or through either form of the core.
-enum class Stage : uint8_t { kShapes, kPlain, kTuned };
-
-Results forward(const Problem& problem, Stage stage);
+Results forward(const Problem& problem, Path path);
 
 // Ring attention passes the results of the whole ring, so `saved` is not recomputed.
-Gradients backward(const Problem& problem, const Results& saved, const Tensor& dy, bool of_pse, Stage stage);
+Gradients backward(const Problem& problem, const Results& saved, const Tensor& dy, bool of_pse, Path path);
 
 // The core's dropout for a state of the chip's generator.
 attention::Dropout seeded_dropout(double keep, int64_t seed, int64_t offset);

@@ -43,21 +43,21 @@ Results saved_results(Call& call) {
   return {call.tensor("attention_in"), call.tensor("softmax_max"), call.tensor("softmax_sum")};
 }
 
-template <Stage kStage>
+template <Path kPath>
 void run_forward(const OperatorHandle& op, Stack* stack) {
   const Problem problem = Call(op, stack).problem();
-  const auto [out, max, sum] = forward(problem, kStage);
-  const int64_t offset = kStage == Stage::kShapes && draws_seed(problem) ? kUndrawn : problem.offset;
+  const auto [out, max, sum] = forward(problem, kPath);
+  const int64_t offset = kPath == Path::kShapes && draws_seed(problem) ? kUndrawn : problem.offset;
   torch::jit::push(*stack, out, max, sum, new_output(out, {0}), problem.seed, offset, problem.score_count());
 }
 
-void push_gradients(const OperatorHandle& op, Call& call, Stage stage, Stack& stack) {
+void push_gradients(const OperatorHandle& op, Call& call, Path path, Stack& stack) {
   const Problem problem = call.problem();
   TORCH_CHECK_NOT_IMPLEMENTED(
-      stage == Stage::kShapes || !draws_seed(problem) || problem.offset != kUndrawn, call.op(),
+      path == Path::kShapes || !draws_seed(problem) || problem.offset != kUndrawn, call.op(),
       ": a traced graph cannot carry the seed of dropout to backward; use npu_fusion_attention_v3");
   const bool of_pse = call["of_pse"].isNone() || call["of_pse"].toBool();
-  const Gradients found = backward(problem, saved_results(call), call.tensor("dy"), of_pse, stage);
+  const Gradients found = backward(problem, saved_results(call), call.tensor("dy"), of_pse, path);
   torch::jit::push(stack, found.query, found.key, found.value, found.pse);
   if (op.schema().argumentIndexWithName("query_rope")) {
     torch::jit::push(stack, found.query_rope, found.key_rope);
@@ -65,10 +65,10 @@ void push_gradients(const OperatorHandle& op, Call& call, Stage stage, Stack& st
   torch::jit::push(stack, found.sink.defined() ? found.sink : new_output(found.key, {0}, at::kFloat));
 }
 
-template <Stage kStage>
+template <Path kPath>
 void run_backward(const OperatorHandle& op, Stack* stack) {
   Call call(op, stack);
-  push_gradients(op, call, kStage, *stack);
+  push_gradients(op, call, kPath, *stack);
 }
 
 // Replaces a seed of 0 by one from the device's generator. It runs before the bridge, which hides the device.
@@ -129,7 +129,7 @@ void read_host_arguments(Call& call, bool shapes_only) {
 void forward_shapes(const OperatorHandle& op, Stack* stack) {
   Call call(op, stack);
   read_host_arguments(call, /*shapes_only=*/true);
-  const auto [out, max, sum] = forward(call.problem(), Stage::kShapes);
+  const auto [out, max, sum] = forward(call.problem(), Path::kShapes);
   torch::jit::push(*stack, out, max, sum, new_output(out, {0}), new_output(out, {1}, at::kLong),
                    new_output(out, {1}, at::kLong));
 }
@@ -137,7 +137,7 @@ void forward_shapes(const OperatorHandle& op, Stack* stack) {
 void backward_shapes(const OperatorHandle& op, Stack* stack) {
   Call call(op, stack);
   read_host_arguments(call, /*shapes_only=*/true);
-  push_gradients(op, call, Stage::kShapes, *stack);
+  push_gradients(op, call, Path::kShapes, *stack);
 }
 
 // These two run on the caller's tensors, since the bridge would refuse or move those on the host.
@@ -178,7 +178,7 @@ std::tuple<Tensor, Tensor, Tensor> new_results(const Tensor& query, const Tensor
   if (attention::canonical_layout(arguments.input_layout) == "TND") {
     arguments.actual_seq_qlen = arguments.actual_seq_kvlen = {0};
   }
-  const auto [out, max, sum] = forward({"_npu_fusion_attention_v3_infer_output", arguments}, Stage::kShapes);
+  const auto [out, max, sum] = forward({"_npu_fusion_attention_v3_infer_output", arguments}, Path::kShapes);
   return {out, max, sum};
 }
 
@@ -324,14 +324,14 @@ void add_kernel(torch::Library& library, const std::string& name, DispatchKey ke
 TORCH_LIBRARY_FRAGMENT(npu, m) {
   for (const char* name : {kForward, kForwardV2}) {
     add_kernel<seed_dropout>(m, name, DispatchKey::BackendSelect);
-    add_kernel<run_forward<Stage::kShapes>>(m, name, DispatchKey::Meta);
-    add_kernel<run_forward<Stage::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
-    add_kernel<run_forward<Stage::kTuned>>(m, name, DispatchKey::CPU);
+    add_kernel<run_forward<Path::kShapes>>(m, name, DispatchKey::Meta);
+    add_kernel<run_forward<Path::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
+    add_kernel<run_forward<Path::kTuned>>(m, name, DispatchKey::CPU);
   }
   for (const char* name : {kBackward, kBackwardV2, kOwnBackward}) {
-    add_kernel<run_backward<Stage::kShapes>>(m, name, DispatchKey::Meta);
-    add_kernel<run_backward<Stage::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
-    add_kernel<run_backward<Stage::kTuned>>(m, name, DispatchKey::CPU);
+    add_kernel<run_backward<Path::kShapes>>(m, name, DispatchKey::Meta);
+    add_kernel<run_backward<Path::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
+    add_kernel<run_backward<Path::kTuned>>(m, name, DispatchKey::CPU);
   }
   add_kernel<v3::forward_shapes>(m, kForwardV3, DispatchKey::Meta);
   add_kernel<v3::backward_shapes>(m, kBackwardV3, DispatchKey::Meta);

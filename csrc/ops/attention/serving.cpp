@@ -7,6 +7,7 @@
 
 #include "ops/attention/axes.h"
 #include "ops/attention/core.h"
+#include "ops/indices.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::attention {
@@ -64,11 +65,6 @@ struct Operands {
   }
 };
 
-void check_integers(const char* op, const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, op, ": expected ", name,
-              " to be int32 or int64, but got ", tensor.scalar_type());
-}
-
 Tensor on_host(const Tensor& lengths) { return lengths.to(at::kCPU, at::kLong); }
 
 namespace paged {
@@ -81,8 +77,8 @@ void check(const Tensor& query, const Tensor& key_cache, const Tensor& value_cac
            const OptionalTensor& /*workspace*/) {
   Operands{query, key_cache, value_cache, out, num_heads, resolve_kv_heads(num_heads, num_kv_heads)}.check(
       kOp, "key_cache", kPages, "value_cache", kPages);
-  check_integers(kOp, "block_table", block_table);
-  check_integers(kOp, "context_lens", context_lens);
+  check_indices(kOp, "block_table", block_table);
+  check_indices(kOp, "context_lens", context_lens);
   TORCH_CHECK(context_lens.dim() == 1 && context_lens.sym_size(0) <= query.sym_size(0), kOp,
               ": expected context_lens to hold a length for each of at most ", query.sym_size(0),
               " tokens, but got shape ", context_lens.sym_sizes());
@@ -147,9 +143,8 @@ void check(const Tensor& query, const Tensor& key, const Tensor& value, const Te
   Operands{query, key, value, out, num_heads, resolve_kv_heads(num_heads, num_kv_heads)}.check(
       kOp, "key", token_axes(key), "value", token_axes(value));
   check_floating(kOp, "mask", mask);
-  TORCH_CHECK(mask.dim() >= 2 && mask.dim() <= 4, kOp, ": expected mask to have 2 to 4 dimensions, but got shape ",
-              mask.sym_sizes());
-  check_integers(kOp, "seq_len", seq_len);
+  check_rank(kOp, "mask", mask, 2, 4);
+  check_indices(kOp, "seq_len", seq_len);
   TORCH_CHECK(seq_len.dim() == 1 || (seq_len.dim() == 2 && seq_len.sym_size(0) == 2), kOp,
               ": expected seq_len to have shape [batch], or [2, batch] for queries and keys, but got ",
               seq_len.sym_sizes());

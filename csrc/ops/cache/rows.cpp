@@ -100,30 +100,9 @@ c10::List<OptionalTensor> coordinates(const Table& table, const Tensor& numbers)
 
 }  // namespace
 
-void check_indices(const char* op, const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, op, ": expected ", name,
-              " to be int32 or int64, but got ", tensor.scalar_type());
-}
-
-void check_rank(const char* op, const char* name, const Tensor& tensor, int64_t rank) {
-  TORCH_CHECK(tensor.dim() == rank, op, ": expected ", name, " to have ", rank, " dimensions, but got shape ",
-              tensor.sym_sizes());
-}
-
-void check_dtype(const char* op, const char* name, const Tensor& tensor, at::ScalarType expected) {
-  TORCH_CHECK(tensor.scalar_type() == expected, op, ": expected ", name, " to be ", expected, ", but got ",
-              tensor.scalar_type());
-}
-
 void check_writable(const char* op, const char* name, const Tensor& tensor) {
   TORCH_CHECK(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, op, ": expected the elements of ", name,
               " not to share memory, but got strides ", tensor.sym_strides(), " for shape ", tensor.sym_sizes());
-}
-
-Indices read_indices(const Tensor& tensor) {
-  const Tensor host = (tensor.is_cpu() ? tensor : tensor.cpu()).contiguous();
-  const auto copy = [&](const auto* first) { return Indices(first, first + host.numel()); };
-  return host.scalar_type() == at::kInt ? copy(host.const_data_ptr<int32_t>()) : copy(host.const_data_ptr<int64_t>());
 }
 
 void check_index(const char* op, const char* name, int64_t value, int64_t first, int64_t last) {

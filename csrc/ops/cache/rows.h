@@ -3,22 +3,13 @@
 // An operator checks its arguments, turns its index tensors into validated row numbers, and only then moves anything.
 #pragma once
 
-#include "ops/common.h"
+#include "ops/indices.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::cache {
 
-using Indices = c10::SmallVector<int64_t, 64>;
-
-void check_indices(const char* op, const char* name, const Tensor& tensor);
-void check_rank(const char* op, const char* name, const Tensor& tensor, int64_t rank);
-void check_dtype(const char* op, const char* name, const Tensor& tensor, at::ScalarType expected);
-
 // Refuses a destination whose elements share memory.
 void check_writable(const char* op, const char* name, const Tensor& tensor);
-
-// A copy on the host, so that the values cannot change between their validation and their use.
-Indices read_indices(const Tensor& tensor);
 
 // Raises IndexError unless `value`, an element of the named argument, is in [first, last].
 void check_index(const char* op, const char* name, int64_t value, int64_t first, int64_t last);

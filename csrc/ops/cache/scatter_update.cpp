@@ -11,7 +11,7 @@ namespace {
 void check_common(const char* op, const Tensor& self, const Tensor& indices, const Tensor& updates) {
   check_indices(op, "indices", indices);
   check_dtype(op, "updates", updates, self.scalar_type());
-  check_writable(op, "self", self);
+  check_writable(op, "input", self);
 }
 
 // self[indices[i...]] = updates[i...], where the last dimension of `indices` holds coordinates in self's leading
@@ -116,7 +116,7 @@ void functionalize(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const bool traced = wrappers::isFunctionalTensor(self);
   for (c10::IValue& argument : arguments) {
     if (argument.isTensor() && wrappers::isFunctionalTensor(argument.toTensor())) {
-      TORCH_CHECK(traced, name, ": expected self to be an input of the functionalized program, but it was captured");
+      TORCH_CHECK(traced, name, ": expected input to be an input of the functionalized program, but it was captured");
       wrappers::sync(argument.toTensor());
       argument = wrappers::from_functional_tensor(argument.toTensor());
     }

@@ -9,6 +9,7 @@
 
 #include "ops/choice.h"
 #include "ops/common.h"
+#include "ops/indices.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops {
@@ -30,8 +31,7 @@ struct Problem {
     check_floating(op, name, scores);
     TORCH_CHECK(scores.dim() == 2 && scores.sym_size(1) > 0, op, ": expected ", name,
                 " to be [rows, classes] with at least one class, but got shape ", scores.sym_sizes());
-    TORCH_CHECK(target.scalar_type() == at::kLong || target.scalar_type() == at::kInt, op,
-                ": expected target to be int32 or int64, but got ", target.scalar_type());
+    check_indices(op, "target", target);
     check_shape(op, "target", target, {scores.sym_size(0)});
     if (this->weight.defined()) {
       check_floating(op, "weight", this->weight);

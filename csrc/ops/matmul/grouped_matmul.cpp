@@ -37,7 +37,7 @@ Tensor activate(const Tensor& y, int64_t activation) {
 struct Call {
   void check() const {
     problem.check_shapes();
-    moe::check_choice(kOp, "act_type", activation, kIdentity, kSilu);
+    check_choice(kOp, "act_type", activation, kIdentity, kSilu);
     check_grouped_dtypes(problem, dtype());
     TORCH_CHECK(activation == kIdentity || at::isFloatingType(dtype()), kOp,
                 ": expected a floating-point output_dtype for an activation, but got ", dtype());
@@ -93,7 +93,7 @@ Call make_call(at::TensorList x, at::TensorList weight, const ColumnTerms<Option
                                 ": activation_input, activation_quant_scale and activation_quant_offset are reserved, "
                                 "and not implemented here or on the chip");
   }
-  moe::check_choice(kOp, "split_item", split_item.value_or(0), 0, 3);
+  check_choice(kOp, "split_item", split_item.value_or(0), 0, 3);
   TORCH_CHECK(group_type == -1 || group_type == 0 || group_type == 2, kOp,
               ": The group type must be -1, 0 or 2, but got ", group_type);
   TORCH_CHECK(group_type != -1 || !list.given(), kOp, ": expected no group_list for group_type=-1, but got one");

@@ -13,25 +13,25 @@ struct Problem {
           bool transpose_x, bool transpose_weight, int64_t group_type, std::optional<int64_t> list_type)
       : op(op), list{group_list, {}, list_type.value_or(0)} {
     TORCH_CHECK(group_type == 2, op, ": group_type only supports 2, but got ", group_type);
-    moe::check_rank(op, "x", x, 2);
-    moe::check_rank(op, "weight", weight, 2);
+    check_rank(op, "x", x, 2);
+    check_rank(op, "weight", weight, 2);
     check_floating(op, "x", x);
-    check_floating(op, "self", self);
+    check_floating(op, "input", self);
     TORCH_CHECK(weight.scalar_type() == x.scalar_type(), op, ": expected weight to be ", x.scalar_type(),
                 " like x, but got ", weight.scalar_type());
     TORCH_CHECK(self.scalar_type() == compute_dtype(x) || self.scalar_type() == x.scalar_type(), op,
-                ": expected self to be ", compute_dtype(x), " or of x's dtype, but got ", self.scalar_type());
+                ": expected input to be ", compute_dtype(x), " or of x's dtype, but got ", self.scalar_type());
     a = transpose_x ? x.t() : x;
     b = transpose_weight ? weight.t() : weight;
     TORCH_CHECK(a.sym_size(1) == b.sym_size(0), op, ": expected x and weight to share the grouped dimension, but got ",
                 a.sym_sizes(), " and ", b.sym_sizes(), " after transposing");
-    moe::check_choice(op, "group_list_type", list.type, GroupList::kEnds, GroupList::kSizes);
-    moe::check_rank(op, "group_list", group_list, 1);
+    check_choice(op, "group_list_type", list.type, GroupList::kEnds, GroupList::kSizes);
+    check_rank(op, "group_list", group_list, 1);
     list.check(op, list.length());
     if (self.dim() == 2) {
-      check_shape(op, "self", self, {list.length() * a.sym_size(0), b.sym_size(1)});
+      check_shape(op, "input", self, {list.length() * a.sym_size(0), b.sym_size(1)});
     } else {
-      check_shape(op, "self", self, {list.length(), a.sym_size(0), b.sym_size(1)});
+      check_shape(op, "input", self, {list.length(), a.sym_size(0), b.sym_size(1)});
     }
   }
 

@@ -36,7 +36,7 @@ void GroupedProblem::check_terms(const char* name, at::TensorList tensors, bool 
   TORCH_CHECK(tensors.empty() || (tensors.size() == weight.size() && !shares_weight()), kOp, ": expected ",
               shares_weight() ? 0 : weight.size(), " tensors in ", name, ", but got ", tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
-    moe::check_rank(kOp, name, tensors[i], 1, stacked() ? 3 : 2);
+    check_rank(kOp, name, tensors[i], 1, stacked() ? 3 : 2);
     c10::SymIntArrayRef shape = tensors[i].sym_sizes();
     if (stacked() && (shape.size() > 1 || group_count() != 1)) {
       TORCH_CHECK(shape[0] == group_count(), kOp, ": expected ", name, " to have an entry for each of ", group_count(),
@@ -56,10 +56,10 @@ void GroupedProblem::check_shapes() const {
   TORCH_CHECK(!x.empty() && !weight.empty(), kOp, ": neither x nor weight could be empty, but got ", x.size(), " and ",
               weight.size(), " tensors");
   for (const Tensor& matrix : weight) {
-    moe::check_rank(kOp, "weight", matrix, 2, weight.size() == 1 ? 3 : 2);
+    check_rank(kOp, "weight", matrix, 2, weight.size() == 1 ? 3 : 2);
   }
   for (const Tensor& input : x) {
-    moe::check_rank(kOp, "x", input, 2, single_output || list.given() || splits_depth ? 2 : 6);
+    check_rank(kOp, "x", input, 2, single_output || list.given() || splits_depth ? 2 : 6);
   }
   list.check(kOp, group_count());
   TORCH_CHECK(!splits_depth || x.size() == 1, kOp, ": expected one tensor in x for group_type=2, but got ", x.size());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/matmul/groups.h"
+#include "ops/quant/encoding.h"
 
 namespace torch_npu::ops {
 

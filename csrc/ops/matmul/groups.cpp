@@ -43,11 +43,11 @@ c10::SymInt GroupList::length() const {
 }
 
 void GroupList::check(const char* op, const c10::SymInt& groups) const {
-  moe::check_choice(op, "group_list_type", type, kEnds, given() && !tensor.defined() ? kSizes : kPairs);
-  moe::check_choice(op, "the number of groups", groups.maybe_as_int().value_or(0), 0, moe::kMaxExperts);
+  check_choice(op, "group_list_type", type, kEnds, given() && !tensor.defined() ? kSizes : kPairs);
+  check_choice(op, "the number of groups", groups.maybe_as_int().value_or(0), 0, moe::kMaxExperts);
   if (tensor.defined()) {
-    moe::check_indices(op, "group_list", tensor);
-    moe::check_rank(op, "group_list", tensor, type == kPairs ? 2 : 1);
+    check_indices(op, "group_list", tensor);
+    check_rank(op, "group_list", tensor, type == kPairs ? 2 : 1);
   }
   if (tensor.defined() && type == kPairs) {
     check_shape(op, "group_list", tensor, {length(), 2});
@@ -58,7 +58,7 @@ void GroupList::check(const char* op, const c10::SymInt& groups) const {
 }
 
 std::vector<Span> GroupList::read(const char* op, int64_t groups, int64_t extent) const {
-  const moe::Indices list = tensor.defined() ? moe::read_indices(tensor) : values.vec();
+  const Indices list = tensor.defined() ? read_indices(tensor) : values.vec();
   std::vector<Span> spans(groups);
   int64_t end = 0;
   for (int64_t i = 0; i < length().expect_int(); ++i) {

@@ -1,7 +1,7 @@
 // What the grouped products share: group lists, and floating-point products of many sizes at once.
 #pragma once
 
-#include "ops/moe/indices.h"
+#include "ops/indices.h"
 
 namespace torch_npu::ops {
 

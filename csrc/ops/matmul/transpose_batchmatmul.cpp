@@ -27,7 +27,7 @@ Order parse_order(const char* name, at::OptionalIntArrayRef given, const Order& 
 Tensor operand(const char* name, const Tensor& tensor, const Order& order) {
   TORCH_CHECK(kernel_dtype(tensor) || tensor.scalar_type() == at::kDouble, kOp, ": ", name,
               "'s type supported for float16, float32 and bfloat16, but got ", tensor.scalar_type());
-  TORCH_CHECK(tensor.dim() == 3, kOp, ": expected ", name, " to have 3 dimensions, but got shape ", tensor.sym_sizes());
+  check_rank(kOp, name, tensor, 3);
   return tensor.permute(order);
 }
 

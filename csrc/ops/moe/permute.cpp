@@ -3,7 +3,6 @@
 //   permute:    permuted[sorted_indices[t * k + j]] = tokens[t]
 //   unpermute:  tokens[t] = the sum over j of probs[t, j] * permuted[sorted_indices[t * k + j]]
 // `permuted` may be cut short, which drops the slots past its end.
-#include "ops/gradient_choice.h"
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 
@@ -320,15 +319,14 @@ const Gradient& choose_gradient(c10::ArrayRef<c10::IValue> arguments) {
   return arguments[2].isNone() ? unweighted : weighted;
 }
 
-const bool registered = [] {
-  Operator(
-      "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
-      "bool padded_mode=False, int[]? restore_shape=None) -> Tensor")
-      .shapes<output>()
-      .plain<compute<Path::kPlain>>()
-      .cpu<compute<Path::kTuned>>();
-  return register_gradient("npu::npu_moe_token_unpermute", choose_gradient);
-}();
+const bool registered =
+    Operator(
+        "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
+        "bool padded_mode=False, int[]? restore_shape=None) -> Tensor")
+        .shapes<output>()
+        .plain<compute<Path::kPlain>>()
+        .cpu<compute<Path::kTuned>>()
+        .done_choosing(choose_gradient);
 
 }  // namespace unpermute
 

@@ -9,10 +9,6 @@
 
 namespace torch_npu::ops {
 
-// What an operator does once it has checked its arguments and allocated its results: nothing, as the meta kernel, its
-// plain definition, or its kernel, which needs CPU tensors.
-enum class Path : uint8_t { kShapes, kPlain, kTuned };
-
 constexpr at::ScalarType kInt4 = at::kQUInt4x2;
 constexpr int64_t kInt4PerWord = 8;
 

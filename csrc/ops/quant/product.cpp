@@ -112,12 +112,7 @@ Tensor int_mm(const Tensor& a, const Tensor& b) {
   return out;
 }
 
-// Spelled out, because GCC 12 sees an overrun where tune_aten joins two strings of just these lengths.
-const bool registered = Operator("_npu_aten::_int_mm(Tensor self, Tensor mat2) -> Tensor")
-                            .shapes<at::_ops::_int_mm::call>()
-                            .plain<at::_ops::_int_mm::call>()
-                            .cpu<int_mm>()
-                            .done();
+const bool registered = tune_aten<at::_ops::_int_mm, int_mm>();
 
 }  // namespace
 

@@ -33,7 +33,7 @@ void check_parameter(const char* name, const Tensor& values, const Tensor& self,
 template <Path kPath>
 Tensor compute(const Tensor& self, const Tensor& scales, const OptionalTensor& zero_points, int64_t dtype, int64_t axis,
                bool div_mode) {
-  check_floating(kOp, "self", self);
+  check_floating(kOp, "input", self);
   check_floating(kOp, "scales", scales);
   Quantization how{div_mode ? QuantMode::kDivide : QuantMode::kMultiply, parse_dtype(kOp, "dtype", dtype), scales,
                    zero_points.value_or(Tensor())};

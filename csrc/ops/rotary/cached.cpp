@@ -41,7 +41,7 @@ bool splits_into_heads(const Tensor& x, const c10::SymInt& tokens, int64_t head_
 void check(const Problem& problem, const Tensor& query, const Tensor& key) {
   const char* op = problem.op;
   const Tensor& table = problem.cache;
-  cache::check_indices(op, "positions", problem.positions);
+  check_indices(op, "positions", problem.positions);
   check_floating(op, "query", query);
   check_key_dtype(op, query, key);
   check_floating(op, "cos_sin_cache", table);
@@ -56,8 +56,8 @@ void check(const Problem& problem, const Tensor& query, const Tensor& key) {
   }
 }
 
-cache::Indices read_positions(const Problem& problem) {
-  cache::Indices positions = cache::read_indices(problem.positions);
+Indices read_positions(const Problem& problem) {
+  Indices positions = read_indices(problem.positions);
   const int64_t rows = problem.cache.size(0);
   for (const int64_t position : positions) {
     cache::check_index(problem.op, "positions", position, 0, rows - 1);
@@ -74,7 +74,7 @@ at::DimVector heads_shape(const Problem& problem, const Tensor& x) {
 // Each output is its input, or a new contiguous tensor.
 void turn_plain(const Problem& problem, const Tensor& query, const Tensor& key, const Tensor& query_out,
                 const Tensor& key_out) {
-  const cache::Indices positions = read_positions(problem);
+  const Indices positions = read_positions(problem);
   const int64_t width = problem.cache.size(1);
   const int64_t tokens = problem.positions.numel() / problem.axes;
   const auto to_device = [&](auto values) { return at::tensor(values).to(query.device()); };
@@ -121,7 +121,7 @@ void turn_tuned(const Problem& problem, const Tensor& query, const Tensor& key, 
   if (!dtype || !query_heads || !key_heads || !readable || query.numel() == 0) {
     return turn_plain(problem, query, key, query_out, key_out);
   }
-  const cache::Indices positions = read_positions(problem);
+  const Indices positions = read_positions(problem);
   kernels::launch(CachedRotary{*dtype,
                                float_cache,
                                problem.pairing,

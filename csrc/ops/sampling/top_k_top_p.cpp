@@ -4,6 +4,7 @@
 #include "kernels/top_k_top_p.h"
 
 #include "ops/common.h"
+#include "ops/indices.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops {
@@ -20,8 +21,7 @@ Tensor output(const Tensor& logits, const OptionalTensor& p, const OptionalTenso
     check_shape(kOp, "p", *p, {logits.sym_size(0)});
   }
   if (k) {
-    TORCH_CHECK(k->scalar_type() == at::kInt || k->scalar_type() == at::kLong, kOp,
-                ": expected k to be int32 or int64, but got ", k->scalar_type());
+    check_indices(kOp, "k", *k);
     check_shape(kOp, "k", *k, {logits.sym_size(0)});
   }
   return new_output(logits, logits.sym_sizes());

@@ -15,7 +15,7 @@ constexpr int64_t kMaxSamples = 65536;
 // Returns the pooled shape.
 c10::SymDimVector check(const char* op, const Tensor& self, const Tensor& rois, c10::SymIntArrayRef feature_sizes,
                         const RoiOptions& options) {
-  check_floating(op, "self", self);
+  check_floating(op, "input", self);
   check_floating(op, "rois", rois);
   TORCH_CHECK(
       feature_sizes.size() == 4 && std::ranges::all_of(feature_sizes, [](const auto& size) { return size >= 0; }), op,
@@ -61,7 +61,7 @@ struct Pooling {
   Tensor output() const {
     const c10::SymDimVector pooled_sizes = check(op(), from, rois, feature_sizes, options);
     if (backward) {
-      check_shape(op(), "self", from, pooled_sizes);
+      check_shape(op(), "input", from, pooled_sizes);
     }
     const c10::SymIntArrayRef sizes = backward ? feature_sizes : pooled_sizes;
     check_output_size(op(), sizes);
