@@ -31,11 +31,7 @@ from benchmarks import (
 from benchmarks.harness import Case, Peer, Timings
 
 FAMILIES = [add, rms_norm, log_sigmoid, batch_norm, upsample, roi_align, matmul, convolution, attention, training]
-FAMILIES += [vocabulary, adam_w]
-FAMILIES += [decoding]
-FAMILIES += [fused_rows]
-FAMILIES += [moe]
-FAMILIES += [quantization]
+FAMILIES += [decoding, fused_rows, moe, quantization, vocabulary, adam_w]
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

@@ -1,13 +1,15 @@
-"""Rewrites the operator table in docs/compatibility.md from what is registered."""
+"""Rewrites the operator table in docs/operators/README.md from what is registered."""
 
 from collections import defaultdict
 from pathlib import Path
 
 from torch_npu import _C
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "compatibility.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators" / "README.md"
 BEGIN = "<!-- operator table: written by `make docs` -->\n"
 END = "<!-- end of operator table -->\n"
+# Underscored upstream, yet part of what libraries call.
+CALLED_DOWNSTREAM = {"_npu_dropout_gen_mask"}
 
 
 def table() -> str:
@@ -17,7 +19,7 @@ def table() -> str:
     rows = []
     for qualified, forms in overloads.items():
         space, _, name = qualified.partition("::")
-        if space == "npu" and name.startswith("_"):
+        if space == "npu" and name.startswith("_") and name not in CALLED_DOWNSTREAM:
             continue
         computes, tuned, gradient = (any(form[key] for form in forms) for key in ("computes", "tuned", "gradient"))
         implementation = "tuned kernel" if tuned else "plain definition"

@@ -12,19 +12,10 @@ import torch_npu
 CAPABILITIES = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 ACTIVE = torch_npu._C._instruction_set()
 RUNNABLE = torch_npu._C._runnable_instruction_sets()
-GEMM_CORE = ("matmul", "convolution", "attention")
-OPERATOR_TESTS = [
-    str(Path(__file__).with_name(f"test_{family}.py"))
-    for family in ("log_sigmoid", "upsample", "batch_norm", "rms_norm", "roi_align", "streaming", *GEMM_CORE)
-]
-OPERATOR_TESTS += [
-    str(Path(__file__).with_name(f"test_{name}.py"))
-    for name in ("cross_entropy", "adam_w", "top_k_top_p", "masked_softmax")
-]
-OPERATOR_TESTS += [
-    str(Path(__file__).with_name(f"test_{name}.py"))
-    for name in ("quantize", "fused_quant", "quant_matmul", "weight_quant_matmul")
-]
+HERE = Path(__file__)
+# The other two test the registry and compare with another package.
+LEFT_OUT = {HERE.name, "test_definitions.py", "test_roi_align_torchvision.py"}
+OPERATOR_TESTS = [str(path) for path in sorted(HERE.parent.glob("test_*.py")) if path.name not in LEFT_OUT]
 PRINT_VARIANT = "import torch_npu; print(torch_npu._C._instruction_set())"
 # The variant is printed by the very process that ran the tests.
 RUN_TESTS = f"import sys, pytest; status = pytest.main(sys.argv[1:]); {PRINT_VARIANT}; sys.exit(status)"
