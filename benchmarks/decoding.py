@@ -33,14 +33,14 @@ def _peers(query: torch.Tensor, caches: list[torch.Tensor], table: torch.Tensor)
     return {peer: [partial(_stock, *each), partial(_stock_folded, *each)] for peer, each in typed.items()}
 
 
-def _bf16() -> Workload:
-    query, table = torch.randn(BATCH, HEADS, SIZE, dtype=torch.bfloat16), _shuffled_table()
+def _bf16(heads: int) -> Workload:
+    query, table = torch.randn(BATCH, heads, SIZE, dtype=torch.bfloat16), _shuffled_table()
     caches = [torch.randn(table.numel(), PAGE, KV_HEADS, SIZE, dtype=torch.bfloat16) for _ in range(2)]
     *operands, pages, out = on_npu(query, *caches, table, torch.empty_like(query))
     lengths = torch.full((BATCH,), TOKENS, dtype=torch.int32)
 
     def ours() -> torch.Tensor:
-        torch_npu._npu_paged_attention(*operands, KV_HEADS, HEADS, SCALE, pages, lengths, out)
+        torch_npu._npu_paged_attention(*operands, KV_HEADS, heads, SCALE, pages, lengths, out)
         return out
 
     return Workload(ours, _peers(query, caches, table), traffic=2 * caches[0].nbytes, only_reads=True)
@@ -71,6 +71,7 @@ def _int8() -> Workload:
 
 
 CASES = [
-    Case(f"paged decoding {BATCH}x{TOKENS} bf16", _bf16, NEAR_READ_SPEED),
+    Case(f"paged decoding {BATCH}x{TOKENS} bf16", partial(_bf16, HEADS), NEAR_READ_SPEED),
+    Case(f"paged decoding {BATCH}x{TOKENS} bf16, ungrouped heads", partial(_bf16, KV_HEADS), NEAR_READ_SPEED),
     Case(f"paged decoding {BATCH}x{TOKENS} int8 cache", _int8),
 ]

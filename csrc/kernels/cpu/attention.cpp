@@ -13,17 +13,12 @@ constexpr int64_t kRows = 192;
 // Up to this many rows, rearranging a block for the GEMM core would cost more than it saves.
 constexpr int64_t kFewRows = 2 * kThinRows;
 
-// The heads of a position usually lie side by side, and memory is slow to give one of them alone. So few rows go
-// through a short block of keys for several heads, while the next block is fetched in the order of its addresses.
-constexpr int64_t kThinKeys = 32;
-constexpr int64_t kThinHeads = 8;
-
 struct Workspace {
   Panel<> queries;  // [kRows, key size], times the scale
   Panel<> widened;  // [kKeys, key or value size]
   Panel<> keys;     // right: [key size, kKeys]
   Panel<> values;   // right: [kKeys, value size]
-  Panel<> weights;  // [a strip, kKeys]
+  Panel<> weights;  // [a strip or all the few rows, kKeys]
   Panel<> sums;     // [kRows, value size]
 };
 
@@ -42,8 +37,10 @@ class Attender {
         dropout_(in_.dropout) {}
 
   void run() {
-    clear(space_.sums, heads_ * count_);
-    clear(space_.queries.from(heads_ * count_), 1);  // three rows are multiplied as four
+    clear(space_.sums, heads_ * pitch());
+    if (pitch() > count_) {
+      clear(space_.queries, heads_ * pitch());
+    }
     for_each_row([&](const KeyHead& head, int64_t row, int64_t slot) {
       rows_[slot] = head.describe(row);
       widen_row(in_.dtype, head.query_row(in_.query, in_.dtype, row), key_size(), in_.scale, space_.queries.row(slot));
@@ -62,12 +59,14 @@ class Attender {
  private:
   int64_t key_size() const { return in_.key.size + in_.key_tail.size; }
 
+  int64_t pitch() const { return count_ <= kFewRows ? thin_pitch(count_) : count_; }
+
   // A row's slot is its place in the workspace.
   template <class Body>
   void for_each_row(const Body& body) const {
     for (int64_t head = 0; head < heads_; ++head) {
       for (int64_t row = 0; row < count_; ++row) {
-        body(head_.later(head), first_ + row, head * count_ + row);
+        body(head_.later(head), first_ + row, head * pitch() + row);
       }
     }
   }
@@ -78,10 +77,10 @@ class Attender {
     }
   }
 
-  void widen_keys(const KeyHead& head, const Span block) const {
-    head.widen(in_.key, block, space_.widened);
+  void widen_keys(const Span block) const {
+    head_.widen(in_.key, block, space_.widened);
     if (in_.key_tail.size > 0) {
-      head.widen(in_.key_tail, block, space_.widened, in_.key.size);
+      head_.widen(in_.key_tail, block, space_.widened, in_.key.size);
       for (int64_t i = 0; i < block.size(); ++i) {
         store(space_.widened.row(i) + key_size(), Vec{});  // the tail's own padding may end short of a whole vector
       }
@@ -92,7 +91,7 @@ class Attender {
     const Span seen = seen_by(rows_, count_);
     for (int64_t key = seen.begin; key < seen.end; key += kKeys) {
       const Span block{key, smaller(key + kKeys, seen.end)};
-      widen_keys(head_, block);
+      widen_keys(block);
       pack_right(space_.widened, block.size(), key_size(), /*transposed=*/true, space_.keys);
       head_.widen(in_.value, block, space_.widened);
       pack_right(space_.widened, block.size(), in_.value.size, /*transposed=*/false, space_.values);
@@ -105,7 +104,7 @@ class Attender {
         const int64_t skipped = columns.begin - block.begin;
         multiply_strip(space_.queries.from(top), space_.keys.from(skipped), {height, columns.size(), key_size()},
                        space_.weights, false);
-        soften(top, height, columns);
+        soften(top, height, columns, space_.weights);
         multiply_strip(space_.weights, deeper(space_.values, skipped), {height, in_.value.size, columns.size()},
                        space_.sums.from(top), true);
       }
@@ -113,95 +112,25 @@ class Attender {
   }
 
   void attend_thin() {
-    const bool in_place = !is_quantized(in_.key) && !is_quantized(in_.value) && in_.key_tail.size == 0 &&
-                          in_.key.size % kLanes == 0 && in_.value.size % kLanes == 0;
-    const Dtype dtype = in_place ? in_.dtype : Dtype::kFloat;
-    const void* starts[kThinKeys];
-    const void* upcoming[kThinKeys];
-    // The rows of a block, in the cache or widened, and this head's share of what to fetch meanwhile.
-    const auto rows_of = [&](const Cache& cache, int64_t size, int64_t head, Span block, Span next) {
-      if (in_place) {
-        head_.later(head).find(cache, block, starts);
-      }
-      for (int64_t i = in_place ? block.size() : 0; i < kThinKeys; ++i) {
-        starts[i] = in_place ? starts[0] : space_.widened.row(i < block.size() ? i : 0);
-      }
-      const int64_t found = find_share(cache, head, next, upcoming);
-      for (int64_t i = found; i < kThinKeys; ++i) {
-        upcoming[i] = starts[0];
-      }
-      return CacheRows{starts, block.size(), round_up(size, kLanes), upcoming, cache.size * element_bytes(in_, cache)};
-    };
-    Span left[kThinHeads];
+    Span left;
     for (int64_t head = 0; head < heads_; ++head) {
-      left[head] = seen_by(rows_ + head * count_, count_);
+      left = left | seen_by(rows_ + head * pitch(), count_);
     }
-    for (bool more = true; more;) {
-      more = false;
-      for (int64_t head = 0; head < heads_; ++head) {
-        const Span block = left[head].take(kThinKeys);
-        if (block.empty()) {
-          continue;
-        }
-        const Span next = Span(left[head]).take(kThinKeys);
-        more = more || !next.empty();
-        if (!in_place) {
-          widen_keys(head_.later(head), block);
-        }
-        multiply_thin(dtype, head * count_, rows_of(in_.key, key_size(), head, block, next));
-        soften(head * count_, count_, block);
-        if (!in_place) {
-          head_.later(head).widen(in_.value, block, space_.widened);
-        }
-        add_thin(dtype, head * count_, rows_of(in_.value, in_.value.size, head, block, next));
+    while (!left.empty()) {
+      const ThinBlock block{in_, head_, heads_, count_, left.take(kThinKeys), space_.widened};
+      block.multiply(space_.queries, space_.weights);
+      for (int64_t top = 0; top < heads_ * pitch(); top += pitch()) {
+        soften(top, count_, block.keys, space_.weights.from(top));
       }
+      block.add(space_.weights, space_.sums);
     }
-  }
-
-  // Deals the rows that all the heads have for `keys` among them, in the order of their addresses. Returns how many.
-  int64_t find_share(const Cache& cache, int64_t head, const Span keys, const void** starts) const {
-    if (keys.empty() || heads_ == 1 || cache.heads.head_stride > cache.heads.position_stride) {
-      head_.later(head).find(cache, keys, starts);
-      return keys.size();
-    }
-    const Span share{head * keys.size() / heads_, (head + 1) * keys.size() / heads_};
-    const void* positions[kThinKeys];
-    head_.find(cache, {keys.begin + share.begin, keys.begin + share.end}, positions);
-    const int64_t step = cache.heads.head_stride * element_bytes(in_, cache);
-    int64_t found = 0;
-    for (int64_t i = 0; i < share.size(); ++i) {
-      for (int64_t j = 0; j < heads_ && found < kThinKeys; ++j) {
-        starts[found++] = static_cast<const char*>(positions[i]) + j * step;
-      }
-    }
-    return found;
-  }
-
-  void multiply_thin(Dtype dtype, int64_t slot, const CacheRows& keys) const {
-    with_element_type(dtype, [&]<class T>(T) {
-      for (int64_t top = 0; top < count_; top += kThinRows) {
-        with_constant<kThinRows>(count_ - top, [&](auto rows) {
-          multiply_keys<rows == 3 ? 4 : rows(), T>(space_.queries.from(slot + top), keys, space_.weights.from(top));
-        });
-      }
-    });
-  }
-
-  void add_thin(Dtype dtype, int64_t slot, const CacheRows& values) const {
-    with_element_type(dtype, [&]<class T>(T) {
-      for (int64_t top = 0; top < count_; top += kThinRows) {
-        with_constant<kThinRows>(count_ - top, [&](auto rows) {
-          add_values<rows, T>(space_.weights.from(top), values, space_.sums.from(slot + top));
-        });
-      }
-    });
   }
 
   // Turns a strip of products into weights, and rescales what its rows have summed so far to match them.
-  [[gnu::noinline, gnu::flatten]] void soften(int64_t top, int64_t height, const Span columns) {
+  [[gnu::noinline, gnu::flatten]] void soften(int64_t top, int64_t height, const Span columns, const Panel<> strip) {
     const int64_t count = columns.size();
     for (int64_t row = top; row < top + height; ++row) {
-      float* weights = space_.weights.row(row - top);
+      float* weights = strip.row(row - top);
       finish_scores(in_, rows_[row], columns, weights);
       Vec largest = splat(largest_[row]);
       for (int64_t i = 0; i < count; i += kLanes) {
@@ -250,7 +179,8 @@ void run<kIsa>(const Attention& task) {
   // Two items for each thread, if the batch alone does not give that.
   const int64_t pieces =
       larger(divide_up(2 * thread_count(), larger<int64_t>(in.batch, 1)), divide_up(in.kv_heads, kThinHeads));
-  const int64_t thin_heads = divide_up(in.kv_heads, pieces);
+  const int64_t thin_heads =
+      in.key.heads.head_stride < in.key.heads.position_stride ? divide_up(in.kv_heads, pieces) : 1;
   const Items items(in, [&](const Sequence& sequence) {
     const int64_t rows = sequence.queries * in.group;
     return Cut{rows <= kFewRows ? thin_heads : 1, divide_up(rows, kRows)};
@@ -259,14 +189,16 @@ void run<kIsa>(const Attention& task) {
     return;
   }
   const bool tiled = items.most_rows > kFewRows;
-  const int64_t rows = larger(smaller(items.most_rows, kRows), thin_heads * smaller(items.most_rows, kFewRows));
+  const int64_t thin_rows = thin_heads * thin_pitch(smaller(items.most_rows, kFewRows));
+  const int64_t rows = larger(smaller(items.most_rows, kRows), thin_rows);
   const int64_t keys = smaller(items.most_keys, tiled ? kKeys : kThinKeys);
   const int64_t key_size = in.key.size + in.key_tail.size;
-  const auto queries = PerThreadPanel::by_rows(items.count, rows + 1, key_size);
-  const auto widened = PerThreadPanel::by_rows(items.count, keys, larger(key_size, in.value.size));
+  const auto queries = PerThreadPanel::by_rows(items.count, rows, key_size);
+  const auto widened = PerThreadPanel::by_rows(items.count, larger(tiled ? keys : 0, larger(kLanes, kValueStreams)),
+                                               larger(key_size, in.value.size));
   const auto key_panel = PerThreadPanel::by_columns(items.count, tiled ? key_size : 0, keys);
   const auto value_panel = PerThreadPanel::by_columns(items.count, tiled ? keys : 0, in.value.size);
-  const auto weights = PerThreadPanel::by_rows(items.count, larger(kTileRows, kFewRows), keys);
+  const auto weights = PerThreadPanel::by_rows(items.count, larger(kTileRows, thin_rows), keys);
   const auto sums = PerThreadPanel::by_rows(items.count, rows, in.value.size);
   items.for_each([&](const KeyHead& head, int64_t heads, int64_t part) {
     const Workspace space{queries.mine(),     widened.mine(), key_panel.mine(),

@@ -5,6 +5,7 @@
 #include "kernels/attention.h"
 #include "kernels/cpu/attention_dropout.h"
 #include "kernels/cpu/gemm_core.h"
+#include "kernels/cpu/integers.h"
 #include "kernels/cpu/math.h"
 
 namespace torch_npu::kernels {
@@ -216,22 +217,27 @@ class KeyHead {
                                              int64_t column = 0) const {
     constexpr int64_t kBatch = 64;
     constexpr int64_t kAhead = 8;
-    const int64_t bytes = cache.size * element_bytes(in_, cache);
     const void* starts[kBatch + kAhead];
     for (int64_t first = keys.begin; first < keys.end; first += kBatch) {
       const Span found{first, smaller(keys.end, first + kBatch + kAhead)};
       find(cache, found, starts);
       for (int64_t i = 0; i < smaller(kBatch, found.size()); ++i) {
-        for (int64_t line = 0; line < bytes && i + kAhead < found.size(); line += 64) {
-          prefetch_ahead(starts[i + kAhead], line);
-        }
-        float* row = to.row(first - keys.begin + i) + column;
-        if (is_quantized(cache)) {
-          dequantize(cache, first + i, static_cast<const int8_t*>(starts[i]), row);
-        } else {
-          widen_row(in_.dtype, starts[i], cache.size, 1, row);
-        }
+        const int64_t ahead = static_cast<const char*>(starts[smaller(i + kAhead, found.size() - 1)]) -
+                              static_cast<const char*>(starts[i]);
+        widen_one(cache, first + i, starts[i], ahead, to.row(first - keys.begin + i) + column);
       }
+    }
+  }
+
+  // The same for the one at `start`. It fetches the row that is `ahead` bytes further on.
+  NPU_INLINE void widen_one(const Cache& cache, int64_t key, const void* start, int64_t ahead, float* to) const {
+    for (int64_t line = 0; line < cache.size * element_bytes(in_, cache); line += 64) {
+      prefetch_ahead(start, ahead + line);
+    }
+    if (is_quantized(cache)) {
+      dequantize(cache, key, static_cast<const int8_t*>(start), to);
+    } else {
+      widen_row(in_.dtype, start, cache.size, 1, to);
     }
   }
 
@@ -254,12 +260,7 @@ class KeyHead {
     const auto scale = reader(cache.scale);
     const auto offset = reader(cache.offset);
     for_each_vector(cache.size, [=](int64_t i, int64_t count) {
-      int8_t bytes[kLanes] = {};
-      std::memcpy(bytes, from + i, count);
-      const Vec whole =
-          __builtin_convertvector([&]<size_t... kLane>(std::index_sequence<kLane...>) { return Ints{bytes[kLane]...}; }(
-                                      std::make_index_sequence<kLanes>()),
-                                  Vec);
+      const Vec whole = to_floats(load_int8(from + i, count));
       store(to + i, keep_first((whole + offset(i, count)) * scale(i, count), count));
     });
   }

@@ -5,6 +5,8 @@
 #include "kernels/grouped_gemm.h"
 #include "ops/matmul/gemm.h"
 
+#include "ops/moe/indices.h"
+
 namespace torch_npu::ops {
 namespace {
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/moe.h"
+#include "ops/quant/encoding.h"
 
 namespace torch_npu::ops::moe {
 namespace {
