@@ -45,14 +45,14 @@ def test_cells_have_second_derivatives(cell):
 
 
 def test_attention_keeps_no_square_matrix():
-    host = torch.randn(1, 2, 1024, 8, requires_grad=True)
-    x = host.detach().npu().requires_grad_()
+    x = torch.randn(1, 2, 1024, 8).npu().requires_grad_()
+    host = x.detach().cpu().double().requires_grad_()  # the CPU's own fp32 error can exceed the tolerance
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()
     for tensor in (host, x):
         F.scaled_dot_product_attention(tensor, tensor, tensor, is_causal=True).square().sum().backward()
     assert torch.npu.max_memory_allocated() - before < 1024 * 1024
-    torch.testing.assert_close(x.grad.cpu(), host.grad)
+    torch.testing.assert_close(x.grad.cpu(), host.grad.float())
 
 
 def test_attention_gives_a_learned_mask_its_gradient():
