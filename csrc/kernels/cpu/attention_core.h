@@ -230,7 +230,8 @@ class KeyHead {
   }
 
   // The same for the one at `start`. It fetches the row that is `ahead` bytes further on.
-  NPU_INLINE void widen_one(const Cache& cache, int64_t key, const void* start, int64_t ahead, float* to) const {
+  [[gnu::noinline, gnu::flatten]] void widen_one(const Cache& cache, int64_t key, const void* start, int64_t ahead,
+                                                 float* to) const {
     for (int64_t line = 0; line < cache.size * element_bytes(in_, cache); line += 64) {
       prefetch_ahead(start, ahead + line);
     }
@@ -250,18 +251,23 @@ class KeyHead {
 
   NPU_INLINE void dequantize(const Cache& cache, int64_t key, const int8_t* from, float* to) const {
     static constexpr float kZero = 0;
-    const auto reader = [&](const Factors& factors) {
+    // Calls body with a function from a position in the row to the factors there.
+    const auto with_reader = [&](const Factors& factors, const auto& body) {
       const bool present = factors.heads.data != nullptr;
       const auto* start = present ? static_cast<const float*>(key_row(factors.heads, Dtype::kFloat, key)) : &kZero;
-      return [start, each = factors.per_element](int64_t i, int64_t count) {
-        return each ? load(start + i, count) : splat(*start);
-      };
+      if (factors.per_element) {
+        body([start](int64_t i, int64_t count) { return load(start + i, count); });
+      } else {
+        body([all = splat(*start)](int64_t /*i*/, int64_t /*count*/) { return all; });
+      }
     };
-    const auto scale = reader(cache.scale);
-    const auto offset = reader(cache.offset);
-    for_each_vector(cache.size, [=](int64_t i, int64_t count) {
-      const Vec whole = to_floats(load_int8(from + i, count));
-      store(to + i, keep_first((whole + offset(i, count)) * scale(i, count), count));
+    with_reader(cache.scale, [&](const auto scale) {
+      with_reader(cache.offset, [&](const auto offset) {
+        for_each_vector(cache.size, [=](int64_t i, int64_t count) {
+          const Vec real = (to_floats(load_int8(from + i, count)) + offset(i, count)) * scale(i, count);
+          store(to + i, count == kLanes ? real : keep_first(real, count));
+        });
+      });
     });
   }
 
