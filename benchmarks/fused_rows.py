@@ -72,7 +72,7 @@ def _rotary(dtype: torch.dtype, *, transposed: bool = False) -> Workload:
 
 
 def _add_rms_norm(dtype: torch.dtype) -> Workload:
-    x1, x2, gamma = (torch.randn(shape).to(dtype) for shape in [(TOKENS, HIDDEN), (TOKENS, HIDDEN), HIDDEN])
+    x1, x2, gamma = (torch.randn(shape).to(dtype) for shape in [(TOKENS, HIDDEN), (TOKENS, HIDDEN), (HIDDEN,)])
     return _beside_compiled(_add_rms_norm_ours, _add_rms_norm_formula, x1, x2, gamma, written=2 * x1.nbytes)
 
 
