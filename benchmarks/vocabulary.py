@@ -1,13 +1,12 @@
 """What runs over a language model's whole vocabulary: the loss and the sampling filter."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import torch_npu
-from benchmarks.harness import DTYPE_NAMES, Case, Peer, Workload, compiled, on_npu, shape_name
+from benchmarks.harness import DTYPE_NAMES, Call, Case, Peer, Workload, compiled, on_npu, shape_name
 
 VOCABULARY = 151936
 LOSS_SHAPE, SAMPLING_SHAPE = (256, VOCABULARY), (8, VOCABULARY)
@@ -19,8 +18,9 @@ def _fused_loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return loss[0]
 
 
-def _with_gradient(loss: Callable[[], torch.Tensor], logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _with_gradient(loss: Call, logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
     value = loss()
+    assert isinstance(value, torch.Tensor)
     return value, *torch.autograd.grad(value, logits)
 
 
