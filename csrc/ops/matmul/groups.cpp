@@ -41,7 +41,8 @@ kernels::GroupGemm as_task(const Product& product, kernels::Dtype dtype, bool ac
 }  // namespace
 
 c10::SymInt GroupList::length() const {
-  return tensor.defined() ? tensor.sym_size(0) : static_cast<int64_t>(values.size());
+  // A scalar is left for check() to refuse.
+  return tensor.defined() && tensor.dim() > 0 ? tensor.sym_size(0) : static_cast<int64_t>(values.size());
 }
 
 void GroupList::check(const char* op, const c10::SymInt& groups) const {
