@@ -19,7 +19,8 @@ def table() -> str:
     rows = []
     for qualified, forms in overloads.items():
         space, _, name = qualified.partition("::")
-        if space == "npu" and name.startswith("_") and name not in CALLED_DOWNSTREAM:
+        private = space == "npu" and name.startswith("_") and name not in CALLED_DOWNSTREAM
+        if private or name.endswith("_get_workspace"):
             continue
         computes, tuned, gradient = (any(form[key] for form in forms) for key in ("computes", "tuned", "gradient"))
         implementation = "tuned kernel" if tuned else "plain definition"
