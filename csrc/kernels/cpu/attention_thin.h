@@ -19,16 +19,16 @@ constexpr int64_t thin_pitch(int64_t rows) { return rows <= 2 ? rows : round_up(
 
 // Lane i is the sum of the lanes of vectors[i].
 NPU_INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
-  const auto fold = [&]<class Low, class High>(int64_t count) {
+  const auto fold = [&]<class Low, class High>(int64_t pairs) {
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < count / 2; ++i) {
+    for (int64_t i = 0; i < pairs; ++i) {
       vectors[i] = shuffle<Low>(vectors[2 * i], vectors[2 * i + 1]) + shuffle<High>(vectors[2 * i], vectors[2 * i + 1]);
     }
   };
-  fold.operator()<ZipInGroups<1, 0>, ZipInGroups<1, 1>>(kLanes);
-  fold.operator()<ZipInGroups<2, 0>, ZipInGroups<2, 1>>(kLanes / 2);
-  fold.operator()<UnzipGroups<0>, UnzipGroups<1>>(kLanes / 4);
+  fold.operator()<ZipInGroups<1, 0>, ZipInGroups<1, 1>>(kLanes / 2);
+  fold.operator()<ZipInGroups<2, 0>, ZipInGroups<2, 1>>(kLanes / 4);
   fold.operator()<UnzipGroups<0>, UnzipGroups<1>>(kLanes / 8);
+  fold.operator()<UnzipGroups<0>, UnzipGroups<1>>(kLanes / 16);
   return vectors[0];
 }
 
