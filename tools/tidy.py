@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,9 @@ KERNEL_VARIANTS: dict[str, tuple[str, ...]] = {"kBaseline": ()}
 if platform.machine() == "x86_64":
     KERNEL_VARIANTS["kAvx2"] = ("-mavx2", "-mfma", "-mf16c")
     KERNEL_VARIANTS["kAvx512"] = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c")
+
+# Parsing these takes longer than checking a file, so they are parsed once, as a module.
+TORCH_HEADERS = ("ATen/core/Tensor.h", "ATen/core/dispatch/Dispatcher.h", "torch/library.h")
 
 QUOTED_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
@@ -67,8 +71,18 @@ def with_project_headers(source: Path) -> dict[Path, bytes]:
     return contents
 
 
+def module_flags(folder: Path) -> list[str]:
+    """Defines a module of TORCH_HEADERS in `folder`. The first job that needs it builds it there."""
+    header, module_map = folder / "torch_headers.h", folder / "torch_headers.modulemap"
+    header.write_text("".join(f"#include <{name}>\n" for name in TORCH_HEADERS))
+    module_map.write_text(f'module torch_headers [system] {{ header "{header.name}" export * }}\n')
+    options = [f"-fmodule-map-file={module_map}", f"-fmodules-cache-path={folder}", "-include", str(header)]
+    return ["-fmodules", "-fno-implicit-module-maps", *options]
+
+
 class Checker:
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path) -> None:
+        self._module_flags = module_flags(scratch)
         # Importing torch would take longer than a fully cached run.
         torch = importlib.util.find_spec("torch")
         if torch is None or torch.origin is None or not CLANG_TIDY.is_file():
@@ -98,7 +112,7 @@ class Checker:
         marker = self._marker(job)
         command = [str(CLANG_TIDY), "--quiet", f"--config-file={CONFIG}", relative(job.source)]
         result = subprocess.run(
-            [*command, "--", *job.flags, *self._system_flags],
+            [*command, "--", *job.flags, *self._system_flags, *([] if job.variant else self._module_flags)],
             cwd=ROOT,
             capture_output=True,
             text=True,
@@ -122,10 +136,10 @@ def main() -> int:
             parser.error(f"no such file: {file}")
 
     jobs = [job for source in files or sorted(SOURCES.rglob("*.cpp")) for job in jobs_for(source.resolve())]
-    checker = Checker()
-    stale = [job for job in jobs if not checker.is_known_clean(job)]
     failures = 0
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        checker = Checker(Path(scratch))
+        stale = [job for job in jobs if not checker.is_known_clean(job)]
         for job, findings in zip(stale, pool.map(checker.findings, stale), strict=True):
             print(f"{job}:\n{findings}" if findings else f"{job}: clean", flush=True)
             failures += bool(findings)
