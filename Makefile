@@ -56,7 +56,7 @@ sanitize: $(VENV)/.base
 	PYTHONPATH="$(CURDIR)/build/sanitized" ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest --capture=sys tests/sanitize/planted_overrun.py tests/ops \
-		$(if $(filter all,$(SANITIZE)),tests/device) $(ARGS)
+		$(if $(filter all,$(SANITIZE)),tests/device,--ignore=tests/ops/test_instruction_sets.py) $(ARGS)
 
 # torchvision does not import beside the pinned torch, so comparisons with it have an environment of their own.
 test-vision: $(VISION)/.built

@@ -1,7 +1,21 @@
 # Compiles csrc/kernels/cpu once for each instruction set. csrc/kernels/launch.cpp picks one at load.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_SOURCE_DIR}/csrc/kernels/cpu/*.cpp)
 
+# An instrumented variant takes minutes to compile, so the quick sanitized build has only the one that runs here.
+set(native_isa Baseline)
+if(NPU_SANITIZE STREQUAL "kernels")
+  file(STRINGS /proc/cpuinfo cpu_flags REGEX "^flags" LIMIT_COUNT 1)
+  if(cpu_flags MATCHES " avx512vl")
+    set(native_isa Avx512)
+  elseif(cpu_flags MATCHES " avx2")
+    set(native_isa Avx2)
+  endif()
+endif()
+
 function(add_kernel_variant isa)
+  if(NPU_SANITIZE STREQUAL "kernels" AND NOT isa STREQUAL native_isa)
+    set(sanitizers "")
+  endif()
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA=k${isa})
   target_compile_options(kernels_${isa} PRIVATE
