@@ -19,8 +19,15 @@ struct Decay {
     constexpr float kRounder = 0x1.8p23F + 127;  // as in shifted_exp
     const Vec shifted = kRounder - u * 1.44269504F;
     const Vec n = shifted - kRounder;
-    // exp(-u) = 2^n * exp(-r). Fused, a one-part ln 2 is off by n / 60 units in the last place.
-    const Vec r = kIsa == Isa::kBaseline ? u + n * kLn2High + n * kLn2Low : u + n * 0.693147181F;
+    // exp(-u) = 2^n * exp(-r). A one-part ln 2 is off by n / 60 units in the last place, but only if the product is not
+    // rounded, so fusing it is not left to the optimiser.
+#ifdef __AVX512F__
+    const Vec r = _mm512_fmadd_ps(n, splat(0.693147181F), u);
+#elif defined(__AVX2__)
+    const Vec r = _mm256_fmadd_ps(n, splat(0.693147181F), u);
+#else
+    const Vec r = u + n * kLn2High + n * kLn2Low;
+#endif
     const Vec square = r * r;
     const Vec even = square * (1.0F / 10) + 1.0F;
     const Vec odd = square * (1.0F / 120) + 0.5F;
