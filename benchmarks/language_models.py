@@ -86,7 +86,7 @@ def _trainers(model: Any, rows: torch.Tensor, stock_dtypes: list[torch.dtype]) -
 
 def _time_generation(model: Any, prompts: torch.Tensor, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        kinds = ["F16", "BF16", "Q8_0"] if shutil.which(llama_cpp.PROGRAM) else []
+        kinds = ["F16", "Q8_0"] if shutil.which(llama_cpp.PROGRAM) else []
         files = {kind: Path(folder, f"{kind}.gguf") for kind in kinds}
         for kind, path in files.items():
             llama_cpp.write_gguf(model, path, GGMLQuantizationType[kind])
@@ -97,9 +97,9 @@ def _time_generation(model: Any, prompts: torch.Tensor, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.language_models", description=__doc__)
     parser.add_argument("--only", choices=["generation", "fine-tuning"])
-    parser.add_argument("--quick", action="store_true", help="take one sample, not five")
+    parser.add_argument("--quick", action="store_true", help="take one sample, not three")
     arguments = parser.parse_args()
-    rounds = 1 if arguments.quick else 5
+    rounds = 1 if arguments.quick else 3
     # An explicit count also binds the autograd engine's npu thread.
     torch.set_num_threads(torch.get_num_threads())
     torch.manual_seed(0)
