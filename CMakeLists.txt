@@ -52,4 +52,4 @@ install(TARGETS _C DESTINATION torch_npu)
 file(CONFIGURE OUTPUT _build_info.py
      CONTENT "VERSION = \"@SKBUILD_PROJECT_VERSION_FULL@\"\nTORCH_RELEASE = \"@TORCH_RELEASE@\"\n" @ONLY)
 install(FILES ${CMAKE_BINARY_DIR}/_build_info.py DESTINATION torch_npu)
-install(FILES src/_torch_npu_autoload.py DESTINATION .)
+install(FILES src/_torch_npu_autoload.py src/_torch_npu_pytest.py DESTINATION .)

@@ -16,19 +16,6 @@ namespace {
 
 using torch::jit::Stack;
 
-template <class Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) {
-      visit(value.toTensor());
-    }
-  } else if (value.isList()) {
-    for (const c10::IValue& element : value.toListRef()) {
-      for_each_tensor(element, visit);
-    }
-  }
-}
-
 // Lists are rebuilt, since the caller may still hold them.
 template <class Map>
 void map_tensors(c10::IValue& value, const Map& map) {
@@ -178,7 +165,7 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
 }  // namespace
 
 void run_on_engine(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
-  observe(op, stack, [&] {
+  observe(op, plan, stack, [&] {
     const bool in_place = plan.right_matrix && !converts_dtypes(plan, stack);
     const BlockedProduct* blocked = in_place ? as_blocked_product(op, *plan.right_matrix, stack) : nullptr;
     blocked != nullptr ? cross(blocked->op, blocked->plan, stack) : cross(op, plan, stack);

@@ -9,7 +9,4 @@ namespace torch_npu {
 // Replaces the arguments of `op` on `stack` by its results.
 void run_on_engine(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack);
 
-// Registers the bridge for every operator that the engine can run. Call once, after the library has loaded.
-void register_bridge();
-
 }  // namespace torch_npu

@@ -139,7 +139,8 @@ at::Tensor clone(const at::Tensor& self, std::optional<at::MemoryFormat> memory_
 template <auto kFunction>
 void observed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   static const auto kernel = c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(kFunction));
-  observe(op, *stack, [&] { kernel.callBoxed(op, keys, stack); });
+  static const Plan plan(op);
+  observe(op, plan, *stack, [&] { kernel.callBoxed(op, keys, stack); });
 }
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {

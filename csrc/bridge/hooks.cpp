@@ -8,6 +8,7 @@
 #include "runtime/device.h"
 #include "runtime/generator.h"
 #include "runtime/pinned_allocator.h"
+#include "runtime/stream_listener.h"
 
 namespace torch_npu {
 namespace {
@@ -16,8 +17,13 @@ class NpuHooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return device_count() > 0; }
-  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
   void init() const override { engine(); }
+
+  // Autograd asks as it takes note of the caller's streams, which is the only sign that it gives of a backward pass.
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override {
+    stream_listener()->backward_starts();
+    return true;
+  }
 
   c10::DeviceIndex deviceCount() const override { return device_count(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }

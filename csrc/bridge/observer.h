@@ -6,6 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "bridge/plan.h"
+
 namespace torch_npu {
 
 // Observers are process-wide, because backward runs on another thread, and may be called from several at once.
@@ -14,10 +16,10 @@ class Observer {
   virtual ~Observer() = default;
 
   // Sees the caller's own arguments. Throwing refuses the call before anything is written.
-  virtual void before(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) = 0;
+  virtual void before(const c10::OperatorHandle& op, const Plan& plan, c10::ArrayRef<c10::IValue> arguments) = 0;
 
   // Not called if the operator throws.
-  virtual void after(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> results) = 0;
+  virtual void after(const c10::OperatorHandle& op, const Plan& plan, c10::ArrayRef<c10::IValue> results) = 0;
 };
 
 using Observers = std::vector<std::shared_ptr<Observer>>;
@@ -30,18 +32,18 @@ std::shared_ptr<const Observers> current_observers();
 
 // Runs `call`, which replaces the operator's arguments on `stack` by its results, between the observers.
 template <class Call>
-void observe(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Call& call) {
+void observe(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack, const Call& call) {
   const auto observers = current_observers();
   if (observers == nullptr) {
     call();
     return;
   }
   for (const auto& observer : *observers) {
-    observer->before(op, torch::jit::last(stack, op.schema().arguments().size()));
+    observer->before(op, plan, torch::jit::last(stack, plan.argument_count));
   }
   call();
   for (const auto& observer : *observers) {
-    observer->after(op, torch::jit::last(stack, op.schema().returns().size()));
+    observer->after(op, plan, torch::jit::last(stack, plan.result_count));
   }
 }
 

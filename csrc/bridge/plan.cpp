@@ -2,14 +2,10 @@
 
 #include "bridge/blocked_operands.h"
 #include "bridge/dtype_rule.h"
+#include "runtime/fork_safe.h"
 
 namespace torch_npu {
 namespace {
-
-bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
-  return type->kind() == kind ||
-         std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) { return holds(inner, kind); });
-}
 
 bool allows_any_device(const std::string& op, const c10::Argument& argument) {
   // The serving operators plan their work on the host, and callers keep the lengths there.
@@ -28,7 +24,23 @@ bool is_written_unannounced(const std::string& op, const std::string& argument) 
          (op == "npu::npu_apply_rotary_pos_emb" && (argument == "query" || argument == "key"));
 }
 
+// A library's operator can be unregistered, and come back with other arguments.
+size_t number_of(const c10::FunctionSchema& schema) {
+  static auto* const numbers = new std::unordered_map<std::string, size_t>();
+  std::string key = schema.name() + "." + schema.overload_name() + std::to_string(schema.returns().size());
+  for (const c10::Argument& argument : schema.arguments()) {
+    key.append(argument.alias_info() != nullptr ? "!" : " ").append(argument.name());
+  }
+  const std::scoped_lock lock(fork_safe_mutex<Plan>());
+  return numbers->try_emplace(std::move(key), numbers->size()).first->second;
+}
+
 }  // namespace
+
+bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind ||
+         std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) { return holds(inner, kind); });
+}
 
 std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& schema) {
   if (!schema.name().starts_with("aten::")) {
@@ -49,7 +61,8 @@ bool is_written(const c10::Argument& argument) {
 }
 
 Plan::Plan(const c10::OperatorHandle& op)
-    : argument_count(op.schema().arguments().size()),
+    : number(number_of(op.schema())),
+      argument_count(op.schema().arguments().size()),
       result_count(op.schema().returns().size()),
       rule(DtypeRule::find(op.schema())),
       reads_memory(op.schema().name() != "aten::resize_"),

@@ -16,6 +16,22 @@ std::optional<c10::OperatorHandle> find_replacement(const c10::FunctionSchema& s
 // Batch norms update their running statistics without saying so in their schemas.
 bool is_written(const c10::Argument& argument);
 
+// Whether the type is of this kind, or is a list or an optional of it.
+bool holds(const c10::TypePtr& type, c10::TypeKind kind);
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      visit(value.toTensor());
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) {
+      for_each_tensor(element, visit);
+    }
+  }
+}
+
 class DtypeRule;
 
 struct Plan {
@@ -31,6 +47,7 @@ struct Plan {
   explicit Plan(const c10::OperatorHandle& op);
 
   std::vector<Argument> arguments;  // only those that the bridge touches; written ones first
+  size_t number;                    // small, and shared by all plans of one schema, for observers to index by
   size_t argument_count;
   size_t result_count;
   std::shared_ptr<const DtypeRule> rule;  // null unless the chip takes dtypes that the kernel refuses

@@ -1,9 +1,10 @@
-// Which operators cross the bridge.
+#include "bridge/registration.h"
+
 #include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
 
 #include <array>
 #include <map>
+#include <unordered_set>
 
 #include "bridge/bridge.h"
 #include "bridge/compound/kernels.h"
@@ -83,12 +84,6 @@ bool is_listed(const c10::OperatorHandle& op, std::span<const std::string_view> 
   return std::ranges::count(names, op.operator_name().name) > 0;
 }
 
-bool is_view(const c10::OperatorHandle& op) {
-  return std::ranges::any_of(op.schema().returns(), [](const c10::Argument& result) {
-    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-  });
-}
-
 // The CPU's kernels are the list of operators that have no device-independent definition.
 bool needs_dense_kernel(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
@@ -135,11 +130,36 @@ torch::Library& library(const std::string& space, DispatchKey key) {
   return libraries->try_emplace({space, key}, torch::Library::IMPL, space, key, __FILE__, __LINE__).first->second;
 }
 
-void install(const c10::OperatorName& name, DispatchKey key, CppFunction kernel) {
-  library(name.name.substr(0, name.name.find("::")), key).impl(c10::toString(name).c_str(), std::move(kernel));
+std::unordered_set<c10::OperatorName>& crossing() {
+  static auto* const names = new std::unordered_set<c10::OperatorName>();
+  return *names;
 }
 
 }  // namespace
+
+bool crosses_bridge(const c10::OperatorHandle& op) { return crossing().contains(op.operator_name()); }
+
+std::vector<c10::OperatorHandle> all_operators() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  std::vector<c10::OperatorHandle> operators;
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (const auto op = dispatcher.findSchema(name)) {
+      operators.push_back(*op);
+    }
+  }
+  return operators;
+}
+
+bool is_view(const c10::OperatorHandle& op) {
+  return std::ranges::any_of(op.schema().returns(), [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  });
+}
+
+void install_kernel(const c10::OperatorHandle& op, DispatchKey key, CppFunction kernel) {
+  const c10::OperatorName& name = op.operator_name();
+  library(name.name.substr(0, name.name.find("::")), key).impl(c10::toString(name).c_str(), std::move(kernel));
+}
 
 // The fallbacks alone are not enough: a composite kernel, which structured operators also have, would win over them.
 void register_bridge() {
@@ -147,23 +167,19 @@ void register_bridge() {
   for (const Kind* kind : kKinds) {
     library("_", npu_key(*kind)).fallback(kernel_of<CompoundFallback>(kind));
   }
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = dispatcher.findSchema(name);
-    if (!op) {
-      continue;
-    }
-    if (needs_dense_kernel(*op)) {
-      install(name, DispatchKey::PrivateUse1,
-              is_listed(*op, kPortable) ? kernel_of<PortableKernel>(DispatchKey::CPU)
-                                        : kernel_of<BridgeKernel<run_on_engine>>(Plan(*op)));
+  for (const c10::OperatorHandle& op : all_operators()) {
+    if (needs_dense_kernel(op) && is_listed(op, kPortable)) {
+      install_kernel(op, DispatchKey::PrivateUse1, kernel_of<PortableKernel>(DispatchKey::CPU));
+    } else if (needs_dense_kernel(op)) {
+      install_kernel(op, DispatchKey::PrivateUse1, kernel_of<BridgeKernel<run_on_engine>>(Plan(op)));
+      crossing().insert(op.operator_name());
     }
     for (const Kind* kind : kKinds) {
-      if (needs_kernel(*op, *kind)) {
-        install(name, npu_key(*kind),
-                is_view(*op) || is_listed(*op, kind->portable)
-                    ? kernel_of<PortableKernel>(cpu_key(*kind))
-                    : kernel_of<BridgeKernel<run_compound_on_engine>>(plan_for(*op, *kind)));
+      if (needs_kernel(op, *kind)) {
+        install_kernel(op, npu_key(*kind),
+                       is_view(op) || is_listed(op, kind->portable)
+                           ? kernel_of<PortableKernel>(cpu_key(*kind))
+                           : kernel_of<BridgeKernel<run_compound_on_engine>>(plan_for(op, *kind)));
       }
     }
   }

@@ -19,7 +19,7 @@ constexpr std::array<std::string_view, 9> kReadValues = {
 
 class SyncObserver final : public Observer {
  public:
-  void before(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) override {
+  void before(const c10::OperatorHandle& op, const Plan& /*plan*/, c10::ArrayRef<c10::IValue> arguments) override {
     const std::string& name = op.operator_name().name;
     const bool blocking_copy = name == "aten::copy_" && arguments[2].isBool() && !arguments[2].toBool() &&
                                arguments[0].toTensor().is_cpu() != arguments[1].toTensor().is_cpu();
@@ -30,7 +30,8 @@ class SyncObserver final : public Observer {
     }
   }
 
-  void after(const c10::OperatorHandle& /*op*/, c10::ArrayRef<c10::IValue> /*results*/) override {}
+  void after(const c10::OperatorHandle& /*op*/, const Plan& /*plan*/, c10::ArrayRef<c10::IValue> /*results*/) override {
+  }
 };
 
 }  // namespace

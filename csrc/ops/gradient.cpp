@@ -7,6 +7,8 @@
 
 #include <functional>
 
+#include "runtime/unchecked.h"
+
 namespace torch_npu::ops {
 namespace {
 
@@ -69,6 +71,7 @@ class OperatorBackward final : public torch::autograd::Node {
       return variable_list(gradient_.arguments.size());
     }
     const Backward backward = unpack(std::move(grads));
+    const UncheckedScope one_kernel_on_the_chip;
     const bool needs_graph = at::GradMode::is_enabled() && !gradient_.saved_results.empty();
     return gradient_.formula != nullptr && !needs_graph ? gradient_.formula(backward) : recompute(backward);
   }

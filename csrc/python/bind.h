@@ -11,6 +11,7 @@ void bind(py::module_& m, const char* name, Function function) {
   m.def(name, torch::wrap_pybind_function(std::move(function)));
 }
 
+void bind_check(py::module_& m);
 void bind_memory(py::module_& m);
 
 }  // namespace torch_npu

@@ -130,6 +130,8 @@ py::dict host_memory_stats() {
 }  // namespace
 
 void bind_memory(py::module_& m) {
+  bind(m, "_highest_allocated",
+       [](int64_t index) { return engine().allocator().highest_allocated(resolve_device(index)); });
   bind(m, "_memory_fraction", [](int64_t index) { return engine().allocator().fraction(resolve_device(index)); });
   bind(m, "_set_memory_fraction",
        [](int64_t index, double fraction) { engine().allocator().set_fraction(resolve_device(index), fraction); });

@@ -4,10 +4,11 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
-#include "bridge/bridge.h"
 #include "bridge/hooks.h"
+#include "bridge/registration.h"
 #include "bridge/serialization.h"
 #include "bridge/sync_debug.h"
+#include "check/findings.h"
 #include "formats/storage.h"
 #include "kernels/launch.h"
 #include "ops/operator.h"
@@ -38,6 +39,7 @@ void bind_device(py::module_& m) {
   });
   bind(m, "_initialize", [] {
     check_not_forked();
+    check::mode();  // refuses a bad setting while it can still be corrected
     engine();
     torch::utils::register_fork_handler_for_device_init(kNpu);
   });
@@ -83,9 +85,14 @@ void bind_streams(py::module_& m) {
   bind(m, "_elapsed_time",
        [](py::handle start, py::handle end) { return unpack_event(start).elapsedTime(unpack_event(end)); });
   bind(m, "_recorded_time", [](py::handle event) {
-    const auto* time = static_cast<const EventTime*>(unpack_event(event).eventId());
-    TORCH_CHECK(time != nullptr, "recorded_time: expected an event that has been recorded");
-    return int64_t{time->time_since_epoch() / std::chrono::microseconds(1)};
+    const auto* state = static_cast<const EventState*>(unpack_event(event).eventId());
+    TORCH_CHECK(state != nullptr, "recorded_time: expected an event that has been recorded");
+    return int64_t{state->time.time_since_epoch() / std::chrono::microseconds(1)};
+  });
+  bind(m, "_erase_stream", [](const at::Tensor& tensor, const c10::Stream& stream) {
+    if (tensor.is_privateuseone() && tensor.has_storage()) {
+      set_held_for_stream(tensor.storage().data_ptr(), stream, false);
+    }
   });
   bind(m, "_set_sync_debug_mode", [](int64_t mode) { set_sync_debug_mode(mode); });
   bind(m, "_sync_debug_mode", [] { return sync_debug_mode(); });
@@ -153,5 +160,6 @@ PYBIND11_MODULE(_C, m) {
   torch_npu::bind_streams(m);
   torch_npu::bind_storages(m);
   torch_npu::bind_memory(m);
+  torch_npu::bind_check(m);
   torch_npu::bind_introspection(m);
 }

@@ -13,12 +13,14 @@ class OperatorLog final : public Observer {
 
   explicit OperatorLog(std::string refuse) : refuse_(std::move(refuse)) {}
 
-  void before(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> /*arguments*/) override {
+  void before(const c10::OperatorHandle& op, const Plan& /*plan*/, c10::ArrayRef<c10::IValue> /*arguments*/) override {
     record("before", op);
     TORCH_CHECK(op.operator_name().name != refuse_, refuse_, ": refused by an observer");
   }
 
-  void after(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> /*results*/) override { record("after", op); }
+  void after(const c10::OperatorHandle& op, const Plan& /*plan*/, c10::ArrayRef<c10::IValue> /*results*/) override {
+    record("after", op);
+  }
 
   std::vector<Event> events() {
     const std::scoped_lock lock(mutex_);

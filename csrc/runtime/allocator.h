@@ -56,6 +56,9 @@ class Allocator : public c10::DeviceAllocator {
   virtual double fraction(c10::DeviceIndex index) = 0;
   virtual void set_fraction(c10::DeviceIndex index, double fraction) = 0;
 
+  // The peak of allocated bytes over the life of the process, which no reset of the statistics touches.
+  virtual size_t highest_allocated(c10::DeviceIndex index) = 0;
+
   virtual void record_history(const HistorySettings& settings) = 0;
   virtual MemorySnapshot snapshot(c10::DeviceIndex index) = 0;
 };

@@ -76,6 +76,7 @@ class DeviceMemory {
     }
     block.counted = true;
     account(block.bytes, 1);
+    highest_ = std::max(highest_, allocated());
     return block.bytes;
   }
 
@@ -145,6 +146,7 @@ class DeviceMemory {
             &stats_.reserved_bytes};
   }
 
+  size_t highest() const { return highest_; }
   size_t capacity() const { return capacity_; }
   size_t reserved() const { return small_.mapped_bytes() + large_.mapped_bytes(); }
 
@@ -192,6 +194,7 @@ class DeviceMemory {
   size_t capacity_ = chip().memory_bytes;
   double fraction_ = 1;
   size_t allowed_ = capacity_;
+  size_t highest_ = 0;
   Arena small_{capacity_};
   Arena large_{2 * capacity_};  // spare addresses for holes and workspace
   ska::flat_hash_map<void*, Block> blocks_;
@@ -238,6 +241,8 @@ class HostBackedAllocator final : public CachingAllocator {
         MemoryContext context = gather(lock, HistorySettings::Stacks::kBlocks);
         device.record(history_, MemoryEvent::Action::kAllocate, address_of(data.get()), bytes, std::move(context));
       }
+      lock.unlock();
+      stream_listener()->allocated(data.get(), bytes, index);
     }
     data.unsafe_set_device({kNpu, index});
     return true;
@@ -246,6 +251,7 @@ class HostBackedAllocator final : public CachingAllocator {
   bool try_free(void* block) override {
     for (const auto& slot : devices_) {
       if (DeviceMemory* device = slot.load(std::memory_order_acquire); device != nullptr && device->contains(block)) {
+        stream_listener()->freed(block);
         std::unique_lock lock(mutex_);
         if (const size_t bytes = recording_ ? device->counted_bytes(block) : 0; bytes > 0) {
           MemoryContext context = gather(lock, HistorySettings::Stacks::kFrees);
@@ -269,6 +275,12 @@ class HostBackedAllocator final : public CachingAllocator {
     memory(index).set_fraction(fraction);
   }
 
+  size_t highest_allocated(c10::DeviceIndex index) override {
+    const std::scoped_lock lock(mutex_);
+    const DeviceMemory* device = devices_.at(index);
+    return device != nullptr ? device->highest() : 0;
+  }
+
   void record_history(const HistorySettings& settings) override {
     const std::scoped_lock lock(mutex_);
     history_ = settings;
@@ -286,10 +298,10 @@ class HostBackedAllocator final : public CachingAllocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
   bool initialized() override { return true; }
 
-  // Work runs in program order, so no stream can still be using a freed block.
-  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override { set_held_for_stream(data, stream, true); }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
+    stream_listener()->host_waits_for_device(-1);  // as the chip's allocator does
     const std::scoped_lock lock(mutex_);
     empty_caches();
   }

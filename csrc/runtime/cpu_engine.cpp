@@ -11,7 +11,7 @@
 namespace torch_npu {
 namespace {
 
-thread_local c10::DeviceIndex workspace_device = -1;
+thread_local c10::DeviceIndex serving = -1;
 
 // PyTorch's CPU kernels allocate their own outputs. This stands in front of the stock allocator and sends those
 // made inside a WorkspaceScope to device memory. All others pass straight through, and take no lock of ours.
@@ -20,7 +20,7 @@ class RoutingAllocator final : public c10::Allocator {
   RoutingAllocator() { stock = c10::GetCPUAllocator(); }
 
   c10::DataPtr allocate(size_t bytes) override {
-    return workspace_device < 0 ? stock->allocate(bytes) : caching_allocator().workspace(workspace_device, bytes);
+    return serving < 0 ? stock->allocate(bytes) : caching_allocator().workspace(serving, bytes);
   }
 
   // oneDNN keeps bare pointers, and may free one long after the scope has ended.
@@ -48,8 +48,10 @@ class CpuEngine final : public Engine {
   Allocator& allocator() override { return caching_allocator(); }
 
   c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept override {
-    return std::exchange(workspace_device, index);
+    return std::exchange(serving, index);
   }
+
+  c10::DeviceIndex workspace_device() const noexcept override { return serving; }
 
   bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) override {
     return caching_allocator().try_adopt(data, index);

@@ -46,6 +46,8 @@ Engine& engine() {
 
 EngineState engine_state() noexcept { return state.load(std::memory_order_relaxed); }
 
+bool is_inside_engine() { return engine_state() == EngineState::kRunning && engine().workspace_device() >= 0; }
+
 void check_not_forked() {
   TORCH_CHECK(engine_state() != EngineState::kForked,
               "Cannot re-initialize NPU in forked subprocess. With multiprocessing, choose the 'spawn' start method.");

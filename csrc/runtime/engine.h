@@ -23,6 +23,7 @@ class Engine {
   // Makes this thread's engine allocations workspace of npu:`index`, or ordinary ones again for -1.
   // Returns the previous setting.
   virtual c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept = 0;
+  virtual c10::DeviceIndex workspace_device() const noexcept = 0;
 
   // Turns the engine memory `data` into allocated memory of npu:`index` without a copy, if it is workspace there.
   virtual bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) = 0;
@@ -38,6 +39,9 @@ Engine& engine();
 enum class EngineState : int8_t { kNotStarted, kRunning, kForked };
 EngineState engine_state() noexcept;
 void check_not_forked();
+
+// Whether this thread is running the engine's kernels for an npu operator.
+bool is_inside_engine();
 
 // While it lives, the engine's kernels allocate from the memory of npu:`index`.
 class WorkspaceScope {

@@ -66,30 +66,65 @@ class NpuGuard final : public c10::impl::DeviceGuardImplInterface {
   void* getStreamNativeHandle(c10::Stream stream) const override { return std::bit_cast<void*>(stream_handle(stream)); }
 #endif
 
-  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
     if (*event == nullptr) {
-      *event = new EventTime();
+      *event = new EventState();
     }
-    *static_cast<EventTime*>(*event) = EventTime::clock::now();
+    state_of(*event).time = std::chrono::steady_clock::now();
+    stream_listener()->event_recorded(checked(stream), state_of(*event).progress);
   }
 
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    delete static_cast<EventTime*>(event);
+    delete static_cast<EventState*>(event);
   }
 
+  // The chip waits for both events.
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
     TORCH_CHECK(start != nullptr && end != nullptr, "Both events must be recorded before calculating elapsed time");
-    const auto elapsed = *static_cast<EventTime*>(end) - *static_cast<EventTime*>(start);
-    return std::chrono::duration<double, std::milli>(elapsed).count();
+    synchronizeEvent(start);
+    synchronizeEvent(end);
+    return std::chrono::duration<double, std::milli>(state_of(end).time - state_of(start).time).count();
   }
 
-  bool queryEvent(void* /*event*/) const override { return true; }
-  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  void synchronizeEvent(void* /*event*/) const override {}
-  void synchronizeStream(const c10::Stream& /*stream*/) const override {}
-  void synchronizeDevice(c10::DeviceIndex index) const override { resolve_device(index); }
+  // A program that is told that work has finished may rely on it.
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
+    return true;
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    synchronizeStream(stream);
+    return true;
+  }
+
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) {
+      stream_listener()->stream_waits(checked(stream), state_of(event).progress);
+    }
+  }
+
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) {
+      stream_listener()->host_waits_for_event(state_of(event).progress);
+    }
+  }
+
+  void synchronizeStream(const c10::Stream& stream) const override {
+    stream_listener()->host_waits_for_stream(checked(stream));
+  }
+
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    stream_listener()->host_waits_for_device(resolve_device(index));
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    set_held_for_stream(data, stream, true);
+  }
+
+ private:
+  static EventState& state_of(void* event) { return *static_cast<EventState*>(event); }
+  static c10::Stream checked(const c10::Stream& stream) { return find_stream(stream.device_index(), stream.id()); }
 };
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, NpuGuard);

@@ -8,6 +8,7 @@
 #include "runtime/arena.h"
 #include "runtime/fork_safe.h"
 #include "runtime/host_memory.h"
+#include "runtime/stream_listener.h"
 
 namespace torch_npu {
 namespace {
@@ -80,6 +81,7 @@ class PinnedAllocator final : public at::HostAllocator {
  private:
   static void release(void* block) {
     PinnedAllocator& self = get();
+    stream_listener()->pinned_freed(block, self.size_of(block));
     const std::scoped_lock lock(self.mutex_);
     if (const auto entry = self.sizes_.find(block); entry != self.sizes_.end()) {
       self.arena_.load()->free(block, entry->second);
@@ -87,6 +89,12 @@ class PinnedAllocator final : public at::HostAllocator {
       self.stats_.active_bytes.decrease(Arena::round_up(entry->second));
       self.sizes_.erase(entry);
     }
+  }
+
+  size_t size_of(void* block) {
+    const std::scoped_lock lock(mutex_);
+    const auto entry = sizes_.find(block);
+    return entry != sizes_.end() ? entry->second : 0;
   }
 
   // Each mapped page is one allocation from the system.

@@ -4,13 +4,13 @@
 #include <atomic>
 
 #include "runtime/device.h"
+#include "runtime/engine.h"
 
 namespace torch_npu {
 namespace {
 
 constexpr int64_t kSlots = 32;
 constexpr std::array<int64_t, 5> kPoolSizes = {1, 0, 4, kSlots, kSlots};
-constexpr int64_t kIdsPerDevice = 256;
 
 bool is_stream_id(c10::StreamId id) {
   return id >= 0 && id / kSlots < std::ssize(kPoolSizes) && id % kSlots < kPoolSizes.at(id / kSlots);
@@ -34,14 +34,21 @@ c10::StreamId& current_stream_id(c10::DeviceIndex resolved) {
   return current.at(resolved);
 }
 
-uintptr_t stream_handle(c10::Stream stream) { return (stream.device_index() + 1) * kIdsPerDevice + stream.id(); }
+uintptr_t stream_handle(c10::Stream stream) { return (stream.device_index() + 1) * kStreamIds + stream.id(); }
 
 c10::Stream stream_with_handle(uintptr_t handle) {
-  const auto index = static_cast<int64_t>(handle / kIdsPerDevice) - 1;
-  const auto id = static_cast<c10::StreamId>(handle % kIdsPerDevice);
+  const auto index = static_cast<int64_t>(handle / kStreamIds) - 1;
+  const auto id = static_cast<c10::StreamId>(handle % kStreamIds);
   TORCH_CHECK(index >= 0 && index < fixed_device_count() && is_stream_id(id),
               "Unrecognized stream: expected the npu_stream of a stream of this process, but got ", handle);
   return find_stream(index, id);
+}
+
+void set_held_for_stream(const c10::DataPtr& data, c10::Stream stream, bool held) {
+  TORCH_CHECK(stream.device_type() == kNpu, "record_stream: expected an npu stream, but got one on ", stream.device());
+  if (data && data.get_deleter() == engine().allocator().raw_deleter()) {
+    stream_listener()->held_for_stream(data.get(), find_stream(stream.device_index(), stream.id()), held);
+  }
 }
 
 }  // namespace torch_npu

@@ -1,14 +1,19 @@
 // Streams and events. Work runs at once and in program order, so a stream is only a name and an event only a time.
+// The listener is told what a chip would have waited for.
 #pragma once
 
+#include <c10/core/Allocator.h>
 #include <c10/core/Stream.h>
 
 #include <chrono>
+
+#include "runtime/stream_listener.h"
 
 namespace torch_npu {
 
 // As on the chip, an id is 32 * pool + slot, and each pool hands out its streams in rotation.
 enum class StreamPool : int8_t { kDefault = 0, kSyncLaunch = 2, kNormal = 3, kHighPriority = 4 };
+constexpr int64_t kStreamIds = 256;
 
 // The stream `id` of a device, if there is such a stream; the index -1 stands for the current device.
 c10::Stream find_stream(int64_t index, c10::StreamId id);
@@ -22,6 +27,12 @@ uintptr_t stream_handle(c10::Stream stream);
 c10::Stream stream_with_handle(uintptr_t handle);
 
 // What the id of a recorded event points to.
-using EventTime = std::chrono::steady_clock::time_point;
+struct EventState {
+  std::chrono::steady_clock::time_point time;
+  Progress progress;
+};
+
+// record_stream, or erase_stream for false. No memory is held back, since no stream can still be using a freed block.
+void set_held_for_stream(const c10::DataPtr& data, c10::Stream stream, bool held);
 
 }  // namespace torch_npu

@@ -1,13 +1,13 @@
 """A portable `npu` device for PyTorch: an independent implementation of the interface of Huawei's torch_npu."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_npu import _preconditions  # noqa: F401
 
 # isort: split
 
-from torch_npu import _C, _dtypes, _registration, npu, utils, version  # noqa: F401
+from torch_npu import _C, _dtypes, _registration, check, npu, utils, version  # noqa: F401
 from torch_npu._dtypes import *  # noqa: F403
 from torch_npu._formats import Format, get_npu_format
 from torch_npu.npu.streams import _erase_stream as erase_stream
@@ -15,7 +15,7 @@ from torch_npu.version import __version__ as __version__
 
 _registration.register(npu)
 
-__all__ = ["Format", "erase_stream", "get_npu_format", "npu", "utils", "version"]
+__all__ = ["Format", "check", "erase_stream", "get_npu_format", "npu", "utils", "version"]
 __all__ += _dtypes.__all__
 
 for _name, _operator in _registration.ascend_operators().items():
@@ -27,6 +27,8 @@ for _name, _operator in _registration.ascend_operators().items():
 if _registration.wants_transfer():
     importlib.import_module("torch_npu.contrib.transfer_to_npu")
 
-if TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any: ...
+def __getattr__(name: str) -> Any:
+    if name.lstrip("_").startswith("npu_") and (operator := check._rules.operator_of_another_chip(name)):
+        return operator
+    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")

@@ -9,6 +9,7 @@ import torch
 from torch.utils.backend_registration import generate_methods_for_privateuse1_backend, rename_privateuse1_backend
 
 from torch_npu import _C, _data_parallel
+from torch_npu.check import _startup
 from torch_npu.npu import _legacy_types
 from torch_npu.utils import storage
 
@@ -21,6 +22,7 @@ def register(device_module: ModuleType) -> None:
         if name.startswith(f"{device_module.__name__}."):
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     _C._register()
+    _startup.register()
     storage._register()
     _data_parallel.register()
     torch._tensor_classes.update(_legacy_types.TENSOR_TYPES)

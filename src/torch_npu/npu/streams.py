@@ -192,10 +192,11 @@ def get_sync_debug_mode() -> int:
 
 
 def _erase_stream(tensor: torch.Tensor, stream: Stream) -> None:
-    """Undoes `Tensor.record_stream`, which holds no memory back here."""
+    """Undoes `Tensor.record_stream`."""
     if not isinstance(tensor, torch.Tensor) or not isinstance(stream, Stream):
         got = f"{type(tensor).__name__} and {type(stream).__name__}"
         raise TypeError(f"erase_stream: expected a Tensor and a torch.npu.Stream, but got {got}")
+    _C._erase_stream(tensor, stream)
 
 
 def _sleep(cycles: int) -> None:

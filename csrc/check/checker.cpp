@@ -1,0 +1,91 @@
+#include "check/checker.h"
+
+#include <map>
+
+#include "bridge/observer.h"
+#include "check/operator_rules.h"
+#include "check/operator_uses.h"
+#include "check/wrappers.h"
+#include "runtime/fork_safe.h"
+#include "runtime/unchecked.h"
+
+namespace torch_npu::check {
+namespace {
+
+struct Checks {
+  OperatorRules rules;
+  OperatorUses uses;
+};
+
+// Never destroyed, since findings and accesses point into them.
+const Checks* make_checks(const c10::OperatorHandle& op, const Plan& plan) {
+  static auto* const made = new std::map<size_t, const Checks*>();
+  const bool wrapped = is_wrapped(op);  // and so has had its own rules applied
+  const auto select = [&](const Rule& rule, Match match) {
+    return !rule.on_host && (match == Match::kWildcard || !wrapped);
+  };
+  const std::scoped_lock lock(fork_safe_mutex<Checks>());
+  const Checks*& checks = (*made)[plan.number];
+  if (checks == nullptr) {
+    checks = new Checks{OperatorRules(op.schema(), select), OperatorUses(op.schema(), plan)};
+  }
+  return checks;
+}
+
+class Checker final : public Observer {
+ public:
+  void before(const c10::OperatorHandle& op, const Plan& plan, c10::ArrayRef<c10::IValue> arguments) override {
+    Thread& thread = this_thread();
+    if (mode() == Mode::kOff) {
+      return;
+    }
+    const Checks& checks = thread.checks_of(op, plan);
+    const bool waits = !UncheckedScope::active() && checks.rules.apply(arguments).waits;
+    thread.launch = checks.uses.start(arguments);
+    thread.launch.waits = thread.launch.waits || waits;
+  }
+
+  void after(const c10::OperatorHandle& op, const Plan& plan, c10::ArrayRef<c10::IValue> results) override {
+    if (Thread& thread = this_thread(); mode() != Mode::kOff) {
+      thread.checks_of(op, plan).uses.finish(thread.launch, results);
+    }
+  }
+
+ private:
+  struct Thread {
+    std::vector<const Checks*> checks;  // by the plan's number
+    OperatorUses::Launch launch;
+
+    const Checks& checks_of(const c10::OperatorHandle& op, const Plan& plan) {
+      if (plan.number >= checks.size() || checks[plan.number] == nullptr) {
+        checks.resize(std::max(checks.size(), plan.number + 1));
+        checks[plan.number] = make_checks(op, plan);
+      }
+      return *checks[plan.number];
+    }
+  };
+
+  static Thread& this_thread() {
+    thread_local Thread thread;
+    return thread;
+  }
+};
+
+}  // namespace
+
+void register_checker() {
+  stream_listener() = &race_listener();
+  install_wrappers();
+  add_observer(std::make_shared<Checker>());
+}
+
+void set_mode(Mode mode) {
+  // Operators that make the host wait go unseen while it is off.
+  if (exchange_mode(mode) == Mode::kOff) {
+    assume_idle();
+  }
+}
+
+void assume_idle() { race_listener().host_waits_for_device(-1); }
+
+}  // namespace torch_npu::check
