@@ -1,0 +1,13 @@
+from rule_cases import pair, zeros
+
+import torch_npu
+
+
+def align(features=(1, 1, 4, 4), rois=(1, 5)):
+    return torch_npu.npu_roi_align(zeros(*features), zeros(*rois), 1.0, 2, 2, 2, 0)
+
+
+CASES = [
+    pair("roi-align-shapes", align, dict(features=(1, 1, 4, 4)), dict(features=(1, 4, 4))),
+    pair("roi-align-shapes", align, dict(rois=(1, 5)), dict(rois=(5,))),
+]
