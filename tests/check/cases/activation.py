@@ -20,7 +20,6 @@ def clipped_groups(shape=(1,), dtype=torch.int64):
 
 OPERATORS = (
     torch_npu.npu_swiglu,
-    lambda x: torch_npu.npu_swiglu_backward(x[:, :2], x),
     torch_npu.npu_clipped_swiglu,
     torch_npu.npu_gelu,
     torch_npu.npu_gelu_mul,
@@ -28,24 +27,24 @@ OPERATORS = (
     torch_npu.npu_fast_gelu,
     torch_npu.fast_gelu,
 )
+backward = partial(call, lambda x: torch_npu.npu_swiglu_backward(x[:, :2], x))
 gelu, gelu_mul = partial(call, torch_npu.npu_gelu), partial(call, torch_npu.npu_gelu_mul)
 swiglu, clipped = partial(call, torch_npu.npu_swiglu), partial(call, torch_npu.npu_clipped_swiglu)
 
 CASES = [
-    *(
-        pair("activation-dtype", partial(call, op), dict(dtype=torch.float), dict(dtype=torch.double))
-        for op in OPERATORS
-    ),
-    pair("gelu-approximate", gelu, dict(approximate="tanh"), dict(approximate="erf")),
-    pair("gelu-approximate", gelu_mul, dict(approximate="tanh"), dict(approximate="erf")),
-    pair("swiglu-dim", swiglu, dict(dim=-2), dict(dim=-3)),
-    pair("swiglu-dim", swiglu, dict(shape=(3, 4)), dict(shape=(4, 3))),
-    pair("clipped-swiglu-contiguous", clipped_view, dict(step=1), dict(step=2)),
-    pair("clipped-swiglu-group-dtype", clipped_groups, dict(dtype=torch.int64), dict(dtype=torch.int32)),
-    pair("clipped-swiglu-shapes", clipped, dict(shape=(3, 4)), dict(shape=(4, 3))),
-    pair("clipped-swiglu-shapes", clipped_groups, dict(shape=(1,)), dict(shape=(1, 1))),
-    pair("gelu-mul-rank", gelu_mul, dict(shape=(1, 4)), dict(shape=(4,))),
-    pair("gelu-mul-width", gelu_mul, dict(shape=(1, 1024)), dict(shape=(1, 1026))),
-    pair("gelu-mul-rows", gelu_mul, dict(shape=(2, 100000, 2)), dict(shape=(3, 66667, 2))),
-    pair("gelu-mul-even", gelu_mul, dict(shape=(3, 4)), dict(shape=(4, 3))),
+    *(pair("activation-dtype", partial(call, op), {"dtype": torch.float}, {"dtype": torch.double}) for op in OPERATORS),
+    pair("activation-dtype", backward, {"dtype": torch.float}, {"dtype": torch.double}),
+    *(pair("rank", partial(call, op), {"shape": [2] * 8}, {"shape": [2] * 9}) for op in OPERATORS),
+    pair("gelu-approximate", gelu, {"approximate": "tanh"}, {"approximate": "erf"}),
+    pair("gelu-approximate", gelu_mul, {"approximate": "tanh"}, {"approximate": "erf"}),
+    pair("swiglu-dim", swiglu, {"dim": -2}, {"dim": -3}),
+    pair("swiglu-dim", swiglu, {"shape": (3, 4)}, {"shape": (4, 3)}),
+    pair("clipped-swiglu-contiguous", clipped_view, {"step": 1}, {"step": 2}),
+    pair("clipped-swiglu-group-dtype", clipped_groups, {"dtype": torch.int64}, {"dtype": torch.int32}),
+    pair("clipped-swiglu-shapes", clipped, {"shape": (3, 4)}, {"shape": (4, 3)}),
+    pair("clipped-swiglu-shapes", clipped_groups, {"shape": (1,)}, {"shape": (1, 1)}),
+    pair("gelu-mul-rank", gelu_mul, {"shape": (1, 4)}, {"shape": (4,)}),
+    pair("gelu-mul-width", gelu_mul, {"shape": (1, 1024)}, {"shape": (1, 1026)}),
+    pair("gelu-mul-rows", gelu_mul, {"shape": (2, 100000, 2)}, {"shape": (3, 66667, 2)}),
+    pair("gelu-mul-even", gelu_mul, {"shape": (3, 4)}, {"shape": (4, 3)}),
 ]

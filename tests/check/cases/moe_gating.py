@@ -18,17 +18,19 @@ def softmax(shape=(2, 8), dtype=HALF, k=1):
 
 
 CASES = [
-    pair("moe-gating-dtype", gate, dict(dtype=FLOAT), dict(dtype=DOUBLE)),
-    pair("moe-gating-dtype", softmax, dict(dtype=FLOAT), dict(dtype=DOUBLE)),
-    pair("moe-gating-bias-dtype", gate, dict(bias=HALF), dict(bias=FLOAT)),
-    pair("moe-gating-experts", gate, dict(shape=(1, 2048)), dict(shape=(1, 2049))),
-    pair("moe-gating-padded-groups", gate, dict(shape=(1, 256), group_count=64), dict(shape=(1, 260), group_count=65)),
-    pair("moe-gating-padded-groups", partial(gate, (1, 260), group_count=65), dict(k_group=65), dict(k_group=64)),
-    pair("moe-gating-shapes", gate, dict(shape=(2, 8)), dict(shape=(1, 2, 8))),
-    pair("moe-gating-settings", gate, dict(group_count=2, k=4), dict(group_count=2, k=5)),
-    pair("moe-gating-settings", gate, dict(group_count=2), dict(group_count=3)),
-    pair("moe-gating-settings", gate, dict(group_count=2, k_group=2), dict(group_count=2, k_group=3)),
-    pair("moe-gating-softmax-k", partial(softmax, (1, 1025)), dict(k=1024), dict(k=1025)),
-    pair("moe-gating-softmax-shapes", softmax, dict(shape=(1, 2, 8)), dict(shape=(1, 1, 2, 8))),
-    pair("moe-gating-softmax-shapes", softmax, dict(k=8), dict(k=9)),
+    pair("moe-gating-dtype", gate, {"dtype": FLOAT}, {"dtype": DOUBLE}),
+    pair("moe-gating-dtype", softmax, {"dtype": FLOAT}, {"dtype": DOUBLE}),
+    pair("moe-gating-bias-dtype", gate, {"bias": HALF}, {"bias": FLOAT}),
+    pair("moe-gating-experts", gate, {"shape": (1, 2048)}, {"shape": (1, 2049)}),
+    pair(
+        "moe-gating-padded-groups", gate, {"shape": (1, 256), "group_count": 64}, {"shape": (1, 260), "group_count": 65}
+    ),
+    pair("moe-gating-padded-groups", partial(gate, (1, 260), group_count=65), {"k_group": 65}, {"k_group": 64}),
+    pair("moe-gating-shapes", gate, {"shape": (2, 8)}, {"shape": (1, 2, 8)}),
+    pair("moe-gating-settings", gate, {"group_count": 2, "k": 4}, {"group_count": 2, "k": 5}),
+    pair("moe-gating-settings", gate, {"group_count": 2}, {"group_count": 3}),
+    pair("moe-gating-settings", gate, {"group_count": 2, "k_group": 2}, {"group_count": 2, "k_group": 3}),
+    pair("moe-gating-softmax-k", partial(softmax, (1, 1025)), {"k": 1024}, {"k": 1025}),
+    pair("moe-gating-softmax-shapes", softmax, {"shape": (1, 2, 8)}, {"shape": (1, 1, 2, 8)}),
+    pair("moe-gating-softmax-shapes", softmax, {"k": 8}, {"k": 9}),
 ]

@@ -10,6 +10,6 @@ def step(dtype):
 
 
 CASES = [
-    pair("adam-w-rounded-settings", step, dict(dtype=torch.float32), dict(dtype=torch.bfloat16)),
-    pair("adam-w-rounded-settings", step, dict(dtype=torch.float32), dict(dtype=torch.float16)),
+    pair("adam-w-rounded-settings", step, {"dtype": torch.float32}, {"dtype": torch.bfloat16}),
+    pair("adam-w-rounded-settings", step, {"dtype": torch.float32}, {"dtype": torch.float16}),
 ]

@@ -8,6 +8,6 @@ def align(features=(1, 1, 4, 4), rois=(1, 5)):
 
 
 CASES = [
-    pair("roi-align-shapes", align, dict(features=(1, 1, 4, 4)), dict(features=(1, 4, 4))),
-    pair("roi-align-shapes", align, dict(rois=(1, 5)), dict(rois=(5,))),
+    pair("roi-align-shapes", align, {"features": (1, 1, 4, 4)}, {"features": (1, 4, 4)}),
+    pair("roi-align-shapes", align, {"rois": (1, 5)}, {"rois": (5,)}),
 ]

@@ -10,9 +10,9 @@ def sample(shape=(2, 4), dtype=torch.float16, p=None, index=torch.int32, k=1):
 
 
 CASES = [
-    pair("top-k-top-p-dtype", sample, dict(dtype=torch.float32), dict(dtype=torch.float64)),
-    pair("top-k-top-p-dtype", sample, dict(index=torch.int32), dict(index=torch.int64)),
-    pair("top-k-top-p-p-dtype", sample, dict(p=torch.float16), dict(p=torch.float32)),
-    pair("top-k-top-p-shapes", sample, dict(shape=(2, 4)), dict(shape=(3, 4))),
-    pair("top-k-top-p-shapes", sample, dict(k=4), dict(k=5)),
+    pair("top-k-top-p-dtype", sample, {"dtype": torch.float32}, {"dtype": torch.float64}),
+    pair("top-k-top-p-dtype", sample, {"index": torch.int32}, {"index": torch.int64}),
+    pair("top-k-top-p-p-dtype", sample, {"p": torch.float16}, {"p": torch.float32}),
+    pair("top-k-top-p-shapes", sample, {"shape": (2, 4)}, {"shape": (3, 4)}),
+    pair("top-k-top-p-shapes", sample, {"k": 4}, {"k": 5}),
 ]
