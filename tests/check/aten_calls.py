@@ -91,10 +91,17 @@ ARGUMENTS = {
     "upsample_bilinear2d_backward": lambda x: (image(x), x.shape, [1, 1, 2, 2], False),
     "col2im": lambda x: (x, [2, 5], [2, 2], [1, 1], [0, 0], [1, 1]),
     "arange.start_out": lambda x: (0, x.numel()),
-    "linspace.out": lambda x: (0, 1, x.numel()),
     "eye.m_out": lambda x: x.shape,
 }
 BY_NAME = {name: make for names, make in ARGUMENTS.items() for name in names.split()}
+
+# The overloads that a call by the operator's bare name reaches.
+USUAL_OVERLOADS = {"", "default", "Tensor", "src", "self_int", "correction"}
+
+
+def callable_operators(rule):
+    """Those of a rule's operators that `call` reaches. Any others are further overloads of the same."""
+    return [name for name in rule.operators if name in BY_NAME or name.partition(".")[2] in USUAL_OVERLOADS]
 
 
 def call(operator, x):
@@ -107,5 +114,5 @@ def call(operator, x):
     return function(*make(x))
 
 
-def sample(dtype=torch.float32, shape=(4, 4), device="npu"):
-    return torch.ones(shape).to(dtype).to(device)
+def sample(dtype=torch.float32, shape=(4, 4)):
+    return torch.ones(shape).to(dtype).npu()
