@@ -54,8 +54,8 @@ ARGUMENTS = {
     "baddbmm": lambda x: (x[None], x[None], x[None]),
     "addbmm": lambda x: (x, x[None], x[None]),
     "mv": lambda x: (x, x[0]),
-    "addmv": lambda x: (x[0], x, x[1]),
-    "addr": lambda x: (x, x[0], x[1]),
+    "addmv": lambda x: (blank(x, len(x)), x, x[0]),
+    "addr": lambda x: (blank(x, *x.shape), x[0], x[1]),
     "dot vdot searchsorted": lambda x: (x[0], x[1]),
     "_cdist_forward": lambda x: (x, x, 1.0, None),
     "cat stack": lambda x: ([x, x],),
@@ -101,7 +101,8 @@ USUAL_OVERLOADS = {"", "default", "Tensor", "src", "self_int", "correction"}
 
 def callable_operators(rule):
     """Those of a rule's operators that `call` reaches. Any others are further overloads of the same."""
-    return [name for name in rule.operators if name in BY_NAME or name.partition(".")[2] in USUAL_OVERLOADS]
+    names = [name.removeprefix("aten::") for name in rule.operators]
+    return [name for name in names if name in BY_NAME or name.partition(".")[2] in USUAL_OVERLOADS]
 
 
 def call(operator, x):

@@ -42,9 +42,10 @@ def on_dtype(dtype, within, beyond):
 
 
 FP8 = torch.float8_e4m3fn
+ROWS = [rule for rule in all_rules() if rule.id == "dtype" and rule.operators != ["aten::copy_"]]
 
 CASES = [
-    *(case for rule in all_rules() if rule.id == "dtype" and rule.operators != ["copy_"] for case in row_cases(rule)),
+    *(case for rule in ROWS for case in row_cases(rule)),
     by_dtype(lambda x: x.repeat_interleave(2, dim=0), torch.int64, torch.float64),
     by_dtype(lambda x: x + 1, torch.int16, torch.uint64),
     by_dtype(lambda x: x @ x, torch.bfloat16, torch.int64),
@@ -68,6 +69,7 @@ CASES = [
     on_dtype(torch.complex64, lambda x: (x * x).abs(), lambda x: x.roll(1)),
     on_dtype(torch.complex64, torch.fft.fftshift, lambda x: x.roll((2, 2), (0, 1))),
     on_dtype(torch.complex64, lambda x: x.any((0, 1)), lambda x: x.any(0)),
+    on_dtype(torch.int8, lambda x: x.ceil().round().trunc(), torch.sign),
     on_dtype(torch.uint32, lambda x: torch.stack([x, x]), lambda x: torch.cat([x, x])),
     on_dtype(torch.uint32, lambda x: functional.pad(x, (1, 1)), lambda x: x.fill_(0)),
     on_dtype(FP8, lambda x: x.to("cpu", torch.float32), lambda x: x.float()),
