@@ -5,7 +5,6 @@ import os
 import runpy
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -22,14 +21,6 @@ CASES = [
 CHIP = torch.npu.get_device_name().removeprefix("Ascend")
 HERE = [pytest.param(case, id=f"{family}-{case.rule}") for family, case in CASES if case.chip == CHIP]
 KINDS = {rule.id: rule.kind for rule in all_rules()}
-
-
-@pytest.fixture(autouse=True)
-def _error_mode():
-    with check.mode("error"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", check.CheckWarning)
-        check.clear()
-        yield
 
 
 @pytest.mark.parametrize("case", HERE)

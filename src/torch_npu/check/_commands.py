@@ -31,14 +31,17 @@ def _run(command: list[str], folder: str) -> int:
     settings = {"TORCH_NPU_CHECK": "warn", _collection.FOLDER_VARIABLE: folder}
     with subprocess.Popen([sys.executable, *command], env=os.environ | settings) as program:
         # Ctrl-C reaches the program too. Either signal stops it alone, so that there is still a report.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, lambda *_: program.terminate())
+        on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        on_terminate = signal.signal(signal.SIGTERM, lambda *_: program.terminate())
         status = program.wait()
+    signal.signal(signal.SIGINT, on_interrupt)
+    signal.signal(signal.SIGTERM, on_terminate)
     return 128 - status if status < 0 else status
 
 
 def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"
+    unit, name = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB") if count >= 2**20 else (2**10, "KiB")
+    return f"{count / unit:.2f} {name}"
 
 
 def _check_arguments(parser: argparse.ArgumentParser, program: list[str], options: argparse.Namespace) -> None:

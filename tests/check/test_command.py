@@ -1,0 +1,116 @@
+"""`python -m torch_npu check` and `rules`."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+
+from torch_npu.__main__ import main
+
+FAULTY = """\
+import sys, torch
+print(__name__, sys.argv[1:])
+wide = torch.ones(2, dtype=torch.float64).npu()
+for _ in range(3):
+    wide.repeat_interleave(2)
+torch.empty(2**30, dtype=torch.uint8, device="npu:1")
+torch.npu.reset_peak_memory_stats(1)
+x = torch.tensor([2, 1]).npu().argsort()
+with torch.npu.stream(torch.npu.Stream()):
+    x + 1  # \x1b[2J
+print("the end")
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """The exit status and the output, for a program that is saved as `name`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_NPU_CHECK", "error")
+
+    def run(*arguments, program="", name="script.py"):
+        (tmp_path / name).write_text(textwrap.dedent(program))
+        monkeypatch.setattr(sys, "argv", ["torch_npu", *arguments])
+        try:
+            status = main() or 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capfd.readouterr())
+
+    return run
+
+
+def test_reports(command, tmp_path):
+    name = "a {b}](c).py"
+    status, output = command("check", "--json", "j", "--sarif=s", name, "--json", "-m", program=FAULTY, name=name)
+    assert status == 1
+    assert "__main__ ['--json', '-m']\nthe end\n" in output
+    assert f"{name}:5: wide.repeat_interleave(2)\n  refused [dtype], 3 calls: Ascend910B3 would refuse" in output
+    assert "Findings: 1 refused, 1 race, 1 slow, 0 differs" in output
+    assert "Peak memory on npu:1: 1.00 GiB of 60.96 GiB (1.6%)" in output
+    assert "\x1b" not in output and "CheckWarning" not in output
+
+    report = json.loads((tmp_path / "j").read_text())
+    found = [(each["kind"], each["line"], each["count"], each["other_line"]) for each in report["findings"]]
+    assert found == [("refused", 5, 3, None), ("slow", 8, 1, None), ("race", 10, 1, 8)]
+    assert (report["chip"], report["exit_status"], report["memory"][1]["peak_bytes"]) == ("Ascend910B3", 0, 2**30)
+
+    (run,) = json.loads((tmp_path / "s").read_text())["runs"]
+    assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == ["dtype", "ai-cpu", "stream-race"]
+    assert [result["level"] for result in run["results"]] == ["error", "warning", "error"]
+    race = run["results"][2]
+    assert race["relatedLocations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "a%20%7Bb%7D%5D%28c%29.py"},
+        "region": {"startLine": 8},
+    }
+    assert "a {{b}}\\](c).py" in race["message"]["text"]
+
+
+def test_slowness_alone_passes(command):
+    status, output = command("check", "-m", "script", program="import torch; torch.tensor([2, 1]).npu().argsort()")
+    assert status == 0
+    assert "0 refused, 0 race, 1 slow" in output
+
+
+def test_findings_of_child_processes_and_before_a_crash_are_kept(command):
+    program = """
+        import os, subprocess, sys, torch
+        torch.ones(2, dtype=torch.float64).npu().repeat_interleave(2)
+        if len(sys.argv) == 1:
+            subprocess.run([sys.executable, __file__, "child"])
+            os.kill(os.getpid(), 9)
+    """
+    status, output = command("check", "script.py", program=program)
+    assert status == 137
+    assert "refused [dtype], 2 calls" in output and "ended with status 137" in output
+
+
+def test_a_program_that_never_uses_the_device(command):
+    status, output = command("check", "script.py", program="raise SystemExit(3)")
+    assert status == 3
+    assert "No findings." in output and "No device memory" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "expected a script"),
+        (["absent.py"], "no file 'absent.py'"),
+        (["--json", "absent/report", "script.py"], "cannot write"),
+        (["--json", ".", "script.py"], "cannot write"),
+        (["--json", "same", "--sarif", "./same", "script.py"], "different files"),
+        (["--json", "script.py", "-m", "other"], "name of a report"),
+    ],
+)
+def test_bad_arguments_stop_it_before_the_run(command, tmp_path, arguments, complaint):
+    status, output = command("check", *arguments, program="print('ran')")
+    assert status == 2 and complaint in output and "ran\n" not in output
+    assert (tmp_path / "script.py").read_text() == "print('ran')"
+
+
+def test_rules(command):
+    status, output = command("rules", "torch_npu.npu_quant_matmul")
+    assert status == 0 and "65535" in output and "[host-tensor] refused" in output and "source:" in output
+    assert "operators: npu::* atb::*" in command("rules", "host-tensor")[1]
+    assert command("rules", "no_such_operator")[0] == 1
