@@ -13,7 +13,7 @@ from benchmarks.networks import Llama, resnet18
 AHEAD_OF_BOTH = Target("≥ 1x the better", lambda timings: timings.ours <= min(timings.peers.values()))
 
 
-def _step(
+def step(
     network: torch.nn.Module,
     make_optimizer: Callable[..., torch.optim.Optimizer],
     inputs: torch.Tensor,
@@ -25,27 +25,27 @@ def _step(
     optimizer = make_optimizer(network.parameters())
     inputs, labels = inputs.to(device), labels.to(device)
 
-    def step() -> torch.Tensor:
+    def run() -> torch.Tensor:
         optimizer.zero_grad()
         loss = F.cross_entropy(network(inputs).float(), labels)
         loss.backward()
         optimizer.step()
         return loss
 
-    return step
+    return run
 
 
 def _llama() -> Workload:
     tokens = torch.randint(Llama.VOCABULARY, (4, 129))
-    step = partial(_step, Llama(), partial(torch.optim.AdamW, lr=1e-5), tokens[:, :-1], tokens[:, 1:].flatten())
-    peers = {Peer.EAGER: [step("cpu", torch.bfloat16)], Peer.FLOAT: [step("cpu")]}
-    return Workload(step("npu", torch.bfloat16), peers, tolerance=2e-3)
+    on = partial(step, Llama(), partial(torch.optim.AdamW, lr=1e-5), tokens[:, :-1], tokens[:, 1:].flatten())
+    peers = {Peer.EAGER: [on("cpu", torch.bfloat16)], Peer.FLOAT: [on("cpu")]}
+    return Workload(on("npu", torch.bfloat16), peers, tolerance=2e-3)
 
 
 def _resnet() -> Workload:
     images, labels = torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))
-    step = partial(_step, resnet18(), partial(torch.optim.SGD, lr=1e-4, momentum=0.9), images, labels)
-    return Workload(step("npu"), {Peer.EAGER: [step("cpu")]})
+    on = partial(step, resnet18(), partial(torch.optim.SGD, lr=1e-4, momentum=0.9), images, labels)
+    return Workload(on("npu"), {Peer.EAGER: [on("cpu")]})
 
 
 CASES = [

@@ -13,18 +13,28 @@ std::shared_ptr<const Observers>& registered() {
   return *observers;
 }
 
-std::atomic<bool> any_registered{false};
+Observers& lasting() {
+  static auto* const observers = new Observers();
+  return *observers;
+}
+
+std::atomic<bool> any_passing{false};
 
 template <class Edit>
 void edit_observers(const Edit& edit) {
   const std::scoped_lock lock(fork_safe_mutex<Observer>());
   auto edited = std::make_shared<Observers>(*registered());
   edit(*edited);
-  any_registered = !edited->empty();
+  any_passing = edited->size() > lasting().size();
   registered() = std::move(edited);
 }
 
 }  // namespace
+
+void add_lasting_observer(std::shared_ptr<Observer> observer) {
+  lasting().push_back(observer);
+  add_observer(std::move(observer));
+}
 
 void add_observer(std::shared_ptr<Observer> observer) {
   edit_observers([&](Observers& all) { all.push_back(std::move(observer)); });
@@ -35,8 +45,8 @@ void remove_observer(const Observer* observer) {
 }
 
 std::shared_ptr<const Observers> current_observers() {
-  if (!any_registered.load(std::memory_order_acquire)) {
-    return nullptr;
+  if (!any_passing.load(std::memory_order_acquire)) {
+    return {std::shared_ptr<void>(), &lasting()};  // it owns nothing, so it counts nothing
   }
   const std::scoped_lock lock(fork_safe_mutex<Observer>());
   return registered();

@@ -24,20 +24,18 @@ class Observer {
 
 using Observers = std::vector<std::shared_ptr<Observer>>;
 
+// For the rest of the process, before any operator runs. While there are only these, a call takes no lock to find them.
+void add_lasting_observer(std::shared_ptr<Observer> observer);
+
 void add_observer(std::shared_ptr<Observer> observer);
 void remove_observer(const Observer* observer);
 
-// Null, at the cost of one load, while there are none.
 std::shared_ptr<const Observers> current_observers();
 
 // Runs `call`, which replaces the operator's arguments on `stack` by its results, between the observers.
 template <class Call>
 void observe(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack, const Call& call) {
   const auto observers = current_observers();
-  if (observers == nullptr) {
-    call();
-    return;
-  }
   for (const auto& observer : *observers) {
     observer->before(op, plan, torch::jit::last(stack, plan.argument_count));
   }

@@ -27,7 +27,9 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
     }
   } else if (value.isList()) {
     for (const c10::IValue& element : value.toListRef()) {
-      for_each_tensor(element, visit);
+      if (element.isTensor() && element.toTensor().defined()) {
+        visit(element.toTensor());
+      }
     }
   }
 }

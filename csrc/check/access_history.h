@@ -51,10 +51,18 @@ struct AccessHistory {
 
   // An earlier access can go once this one follows and includes it: what races with that races with this.
   void add(const Access& access, const StreamOrder& order) {
-    std::erase_if(accesses, [&](const Access& earlier) {
-      return order.is_complete(earlier.moment) ||
-             (access.includes(earlier) && order.precedes(earlier.moment, access.moment.timeline));
-    });
+    const auto can_go = [&](const Access& earlier) {
+      return (access.includes(earlier) && order.precedes(earlier.moment, access.moment.timeline)) ||
+             order.is_complete(earlier.moment);
+    };
+    // Mostly that is the latest, and its place is simply taken.
+    const bool replaces = !accesses.empty() && can_go(accesses.back());
+    if (std::any_of(accesses.begin(), accesses.end() - replaces, can_go)) {
+      std::erase_if(accesses, can_go);
+    } else if (replaces) {
+      accesses.back() = access;
+      return;
+    }
     if (!accesses.empty() && continues(accesses.back(), access)) {
       accesses.back().footprint = Footprint::range(accesses.back().footprint.begin, access.footprint.end);
       return;

@@ -205,6 +205,12 @@ Value diffs(const Value* operands, Scratch& scratch) {
   return totals != nullptr ? generate(scratch, totals->size, step) : Value();
 }
 
+Value range(const Value* operands, Scratch& scratch) {
+  constexpr int64_t kLongest = 1 << 24;
+  const int64_t count = integer_of(operands[0]).value_or(-1);
+  return count >= 0 && count <= kLongest ? generate(scratch, count, [](int64_t i) { return i; }) : Value();
+}
+
 Value upper(const Value* operands, Scratch& scratch) {
   const auto* text = operands[0].as<std::string_view>();
   if (text == nullptr) {
@@ -288,6 +294,7 @@ constexpr std::array kBuiltins = {
     unary<&quantified<true>>("any"),
     unary<&quantified<false>>("all"),
     binary<&index_of>("index"),
+    Entry{"range", 1, &range},
     Entry{"diffs", 1, &diffs},
     unary<&absolute>("abs"),
     binary<&extreme<std::less<>>>("min"),

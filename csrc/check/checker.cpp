@@ -76,7 +76,7 @@ class Checker final : public Observer {
 void register_checker() {
   stream_listener() = &race_listener();
   install_wrappers();
-  add_observer(std::make_shared<Checker>());
+  add_lasting_observer(std::make_shared<Checker>());
 }
 
 void set_mode(Mode mode) {

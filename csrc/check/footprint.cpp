@@ -35,12 +35,8 @@ bool is_reachable(std::span<const Step> steps, int64_t target, int64_t& budget) 
 
 }  // namespace
 
-Footprint Footprint::of(const c10::TensorImpl& tensor, int64_t base) {
+Footprint Footprint::strided(const c10::TensorImpl& tensor, int64_t begin) {
   const auto itemsize = static_cast<int64_t>(tensor.itemsize());
-  const int64_t begin = base + tensor.storage_offset() * itemsize;
-  if (tensor.is_non_overlapping_and_dense()) {
-    return range(begin, begin + tensor.numel() * itemsize);
-  }
   Steps sorted;
   for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
     if (tensor.size(axis) > 1 && tensor.strides()[axis] != 0) {

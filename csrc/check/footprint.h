@@ -25,7 +25,12 @@ struct Footprint {
   static Footprint range(int64_t begin, int64_t end) { return {begin, end, end - begin, {}, true}; }
 
   // Of a tensor with elements, whose storage starts at the address `base`.
-  static Footprint of(const c10::TensorImpl& tensor, int64_t base);
+  static Footprint of(const c10::TensorImpl& tensor, int64_t base) {
+    const auto itemsize = static_cast<int64_t>(tensor.itemsize());
+    const int64_t begin = base + tensor.storage_offset() * itemsize;
+    return tensor.is_non_overlapping_and_dense() ? range(begin, begin + tensor.numel() * itemsize)
+                                                 : strided(tensor, begin);
+  }
 
   bool is_range() const { return exact && run == end - begin; }
   bool operator==(const Footprint&) const = default;
@@ -35,6 +40,9 @@ struct Footprint {
     return is_range() ? begin <= other.begin && other.end <= end : exact && *this == other;
   }
   bool overlaps(const Footprint& other) const;
+
+ private:
+  static Footprint strided(const c10::TensorImpl& tensor, int64_t begin);
 };
 
 }  // namespace torch_npu::check

@@ -118,7 +118,7 @@ bool OperatorRules::Bound::fires(Frame& frame) const {
   return (!when || when(frame).truth() == true) && (!require || require(frame).truth() == false);
 }
 
-bool OperatorRules::any_trigger(c10::ArrayRef<c10::IValue> arguments) const {
+[[gnu::flatten]] bool OperatorRules::any_trigger(c10::ArrayRef<c10::IValue> arguments) const {
   bool found = false;
   for (const int position : tensor_positions_) {
     for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
@@ -148,9 +148,10 @@ std::optional<int> OperatorRules::find_offender(const Bound& bound, Frame& frame
 
 Verdict OperatorRules::apply(c10::ArrayRef<c10::IValue> arguments) const {
   const bool triggered = any_trigger(arguments);
-  if (!triggered && !has_untriggered_) {
-    return {};
-  }
+  return triggered || has_untriggered_ ? evaluate(arguments, triggered) : Verdict();
+}
+
+[[gnu::noinline]] Verdict OperatorRules::evaluate(c10::ArrayRef<c10::IValue> arguments, bool triggered) const {
   Frame frame(arguments, compiler_.slot_count());
   Verdict verdict;
   std::optional<std::string> error;

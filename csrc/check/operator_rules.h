@@ -55,6 +55,7 @@ class OperatorRules {
 
   void bind(const Rule& rule);
   bool any_trigger(c10::ArrayRef<c10::IValue> arguments) const;
+  Verdict evaluate(c10::ArrayRef<c10::IValue> arguments, bool triggered) const;
   static Traits traits_of(const at::Tensor& tensor);
 
   // The position of the argument to blame, or -1 for none, if the rule fires.

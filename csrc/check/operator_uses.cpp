@@ -59,7 +59,8 @@ OperatorUses::OperatorUses(const c10::FunctionSchema& schema, const Plan& plan)
   }
 }
 
-OperatorUses::Uses OperatorUses::uses_of(c10::ArrayRef<c10::IValue> arguments, c10::DeviceType device) const {
+[[gnu::flatten]] OperatorUses::Uses OperatorUses::uses_of(c10::ArrayRef<c10::IValue> arguments,
+                                                          c10::DeviceType device) const {
   const bool evaluates = training_ && arguments[*training_].isBool() && !arguments[*training_].toBool();
   Uses uses;
   for (const Operand& operand : operands_) {
@@ -107,7 +108,7 @@ OperatorUses::Launch OperatorUses::start_copy(const at::Tensor& to, const at::Te
   return {call.site, stream, std::nullopt, !asynchronous};
 }
 
-void OperatorUses::finish(const Launch& launch, c10::ArrayRef<c10::IValue> results) const {
+[[gnu::flatten]] void OperatorUses::finish(const Launch& launch, c10::ArrayRef<c10::IValue> results) const {
   Uses uses;
   for (const size_t i : new_results_) {
     for_each_tensor(results[i], [&](const at::Tensor& tensor) {

@@ -44,7 +44,9 @@ bool fits(size_t bytes, size_t freed_bytes) {
 }
 
 int64_t address_of(const void* pointer) { return reinterpret_cast<int64_t>(pointer); }
-const void* memory_of(const at::Tensor& tensor) { return tensor.storage().data_ptr().get(); }
+const void* memory_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().data_ptr().get();
+}
 
 // Device memory is followed by block, so that of others, which is never reported freed, is left out.
 bool is_followed(const at::Tensor& tensor) {
@@ -62,37 +64,37 @@ Access access_of(const Call& call, const Use& use, StreamOrder::Moment moment) {
 
 class Detector final : public StreamListener {
  public:
-  // Unless `despite_races`, a race stops it before anything is remembered.
-  std::optional<Race> use(const Call& call, c10::Stream stream, std::span<const Use> uses, bool despite_races) {
+  // Unless `despite_races`, a race stops it before anything is remembered. Every operator runs this twice.
+  [[gnu::flatten]] std::unique_ptr<Race> use(const Call& call, c10::Stream stream, std::span<const Use> uses,
+                                             bool despite_races) {
     const std::scoped_lock lock(mutex_);
     const Timeline timeline = order_.timeline_of(stream);
-    for (const Use& use : uses) {
-      // With one stream so far, everything is in order.
-      if (!despite_races && !use.judged && order_.has_several_streams() && is_followed(*use.tensor)) {
-        if (auto race = find_race(call, use, timeline)) {
-          return race;
-        }
+    // With one stream so far, everything is in order.
+    if (!despite_races && order_.has_several_streams()) {
+      if (std::unique_ptr<Race> race = find_race(call, uses, timeline)) {
+        return race;
       }
     }
+    const StreamOrder::Moment now = order_.now(timeline);
     for (const Use& use : uses) {
       if (is_followed(*use.tensor)) {
-        history_of(*use.tensor).add(access_of(call, use, order_.now(timeline)), order_);
+        history_of(*use.tensor).add(access_of(call, use, now), order_);
       }
     }
-    return std::nullopt;
+    return nullptr;
   }
 
-  std::optional<Race> use_on_host(const Call& call, std::span<const Use> uses) {
+  std::unique_ptr<Race> use_on_host(const Call& call, std::span<const Use> uses) {
     const std::scoped_lock lock(mutex_);
     for (const Use& use : uses) {
       const auto pending = [&](const Access& earlier) { return !order_.is_complete(earlier.moment); };
       if (is_followed(*use.tensor)) {
         if (const Access* earlier = copies_.find_conflict(access_of(call, use, {}), pending)) {
-          return Race{kHost, *earlier, order_.stream_of(earlier->moment.timeline), &use};
+          return race_with(*earlier, kHost, use);
         }
       }
     }
-    return std::nullopt;
+    return nullptr;
   }
 
   bool is_being_copied(const void* memory, size_t bytes) {
@@ -155,7 +157,7 @@ class Detector final : public StreamListener {
     any_freed_ = !freed_.empty();
   }
 
-  void freed(const void* memory) override {
+  [[gnu::flatten]] void freed(const void* memory) override {
     const std::scoped_lock lock(mutex_);
     const auto entry = blocks_.find(memory);
     if (entry == blocks_.end()) {
@@ -214,26 +216,37 @@ class Detector final : public StreamListener {
     }
     Block& block = block_at(memory_of(tensor));
     block.device = tensor.device().index();
-    block.bytes = tensor.storage().nbytes();
+    block.bytes = tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes();
     return block.history;
   }
 
-  std::optional<Race> find_race(const Call& call, const Use& use, Timeline timeline) {
+  [[gnu::noinline]] std::unique_ptr<Race> find_race(const Call& call, std::span<const Use> uses, Timeline timeline) {
     const auto unordered = [&](const Access& earlier) { return !order_.precedes(earlier.moment, timeline); };
-    const AccessHistory& history = history_of(*use.tensor);
-    const Access* earlier = std::ranges::any_of(history.accesses, unordered)
-                                ? history.find_conflict(access_of(call, use, {}), unordered)
-                                : nullptr;
-    if (earlier == nullptr) {
-      return std::nullopt;
+    for (const Use& use : uses) {
+      const auto entry = use.judged || !is_followed(*use.tensor) ? blocks_.end() : blocks_.find(memory_of(*use.tensor));
+      const bool on_host = use.tensor->is_cpu() && is_followed(*use.tensor);
+      if (entry == blocks_.end() && !on_host) {
+        continue;
+      }
+      const AccessHistory& history = on_host ? copies_ : entry->second->history;
+      if (std::ranges::none_of(history.accesses, unordered)) {
+        continue;
+      }
+      if (const Access* earlier = history.find_conflict(access_of(call, use, {}), unordered)) {
+        if (!on_host) {
+          entry->second->raced = true;
+        }
+        return race_with(*earlier, earlier->inherited ? kReuse : kStreams, use);
+      }
     }
-    if (!use.tensor->is_cpu()) {
-      block_at(memory_of(*use.tensor)).raced = true;
-    }
-    return Race{earlier->inherited ? kReuse : kStreams, *earlier, order_.stream_of(earlier->moment.timeline), &use};
+    return nullptr;
   }
 
-  void keep_unfinished(const Block& block) {
+  std::unique_ptr<Race> race_with(const Access& earlier, RaceRule rule, const Use& later) const {
+    return std::make_unique<Race>(Race{rule, earlier, order_.stream_of(earlier.moment.timeline), &later});
+  }
+
+  [[gnu::noinline]] void keep_unfinished(const Block& block) {
     constexpr size_t kMostFreed = 256;
     if (block.history.accesses.empty()) {
       return;
@@ -314,14 +327,14 @@ std::span<const Rule> race_rules() {
 }
 
 void use_on_stream(const Call& call, c10::Stream stream, std::span<const Use> uses) {
-  if (const std::optional<Race> race = detector().use(call, stream, uses, /*despite_races=*/false)) {
+  if (const std::unique_ptr<Race> race = detector().use(call, stream, uses, /*despite_races=*/false)) {
     report_race(call, *race, name_of(stream));
     detector().use(call, stream, uses, /*despite_races=*/true);
   }
 }
 
 void use_on_host(const Call& call, std::span<const Use> uses) {
-  if (const std::optional<Race> race = detector().use_on_host(call, uses)) {
+  if (const std::unique_ptr<Race> race = detector().use_on_host(call, uses)) {
     report_race(call, *race, "the host");
   }
 }

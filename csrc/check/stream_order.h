@@ -37,7 +37,9 @@ class StreamOrder {
   Moment now(Timeline timeline) const { return {timeline, clocks_[timeline][timeline]}; }
 
   bool is_complete(Moment past) const { return has_seen(host_, past); }
-  bool precedes(Moment past, Timeline later) const { return has_seen(clocks_[later], past) || is_complete(past); }
+  bool precedes(Moment past, Timeline later) const {
+    return past.timeline == later || has_seen(clocks_[later], past) || is_complete(past);
+  }
 
   void record(Timeline timeline, Progress& event) {
     event = clocks_[timeline];

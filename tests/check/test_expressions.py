@@ -31,7 +31,7 @@ KNOWN = {
     "(x.dtype, x.dtype == half, x.dtype == 5, x.dtype in (float32, bfloat16))": "[float16, True, True, False]",
     "(x.contiguous, x.transposed, x.private, x.on_host, x.sparse)": "[False, True, False, False, False]",
     "(m, ceil_div(7, 2), ceil_div(n, 2), prod(x.shape[:-1]), index(sizes, -7))": "[-10, 4, -2, 8, 2]",
-    "diffs((2, 5, 9))": "[2, 3, 4]",
+    "diffs((2, 5, 9)) + range(2)": "[2, 3, 4, 0, 1]",
     "(upper(text), 'sh' in text, text[0], 1e-3 < 0.5, 7 / 2)": "[BSH, True, b, True, 3.5]",
     "(given(absent, n), given(absent), missing is None, n is not None)": "[-5, None, True, True]",
     "missing.shape": UNKNOWN,
