@@ -14,7 +14,7 @@ install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_B
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 	--config-settings=build-dir=build/$(2) $(3) .
 
-.PHONY: build run generate finetune test test-aten test-models lint bench bench-models sanitize test-vision bench-vision docs clean
+.PHONY: build run generate finetune test test-aten test-models lint bench bench-checks bench-models sanitize test-vision bench-vision docs clean
 
 build: $(VENV)/.built
 
@@ -46,6 +46,9 @@ lint: $(VENV)/.lint
 bench: build $(VENV)/.bench
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(ARGS)
 
+bench-checks: build
+	$(BIN)/python -m benchmarks.checks
+
 bench-models: build $(VENV)/.models
 	$(BIN)/python -m benchmarks.language_models $(ARGS)
 
@@ -67,6 +70,7 @@ bench-vision: $(VISION)/.built
 
 docs: build
 	$(BIN)/python tools/operator_table.py
+	$(BIN)/python tools/unchecked_table.py
 
 clean:
 	rm -rf build $(VENV)/.built $(VISION)/.built
