@@ -42,9 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers", "npu_allow(*names): drop the findings of these rules, kinds or operators"
-    )
+    config.addinivalue_line("markers", "npu_allow(*names): drop the findings of these rules, kinds or operators")
     config.pluginmanager.register(_Findings(), "torch_npu-findings")
     if mode := config.getoption("--npu-check"):
         undo = contextlib.ExitStack()

@@ -8,8 +8,8 @@ from torch_npu.check._rules import all_rules
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "unchecked.md"
 HEAD = """# Unchecked limits
 
-Limits that upstream's pages state for Atlas A2, and for which [the checker](checking.md) has no rule. `make docs` writes
-this page from the rule files.
+Limits that upstream's pages state for Atlas A2, and for which [the checker](checking.md) has no rule. `make docs`
+writes this page from the rule files.
 """
 
 
@@ -23,7 +23,10 @@ def updated_page() -> str:
         if rule.kind == "unchecked":
             names = dict.fromkeys(name.partition("::")[2].partition(".")[0] for name in rule.operators)
             rows[", ".join(f"`{name}`" for name in names)].append(f"| {_cell(rule.problem)} | {_cell(rule.remedy)} |\n")
-    tables = (f"\n## {names}\n\n| Limit | Why it is not checked |\n|---|---|\n{''.join(rows[names])}" for names in sorted(rows))
+    tables = (
+        f"\n## {names}\n\n| Limit | Why it is not checked |\n|---|---|\n{''.join(rows[names])}"
+        for names in sorted(rows)
+    )
     return HEAD + "".join(tables)
 
 

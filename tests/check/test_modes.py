@@ -24,7 +24,12 @@ def test_a_finding_names_the_line_the_operator_the_argument_the_chip_and_a_remed
         line = next_line()
         wide.repeat_interleave(2)
     (found,) = check.findings()
-    assert (found.file, found.line, found.operator, found.argument) == (__file__, line, "aten::repeat_interleave", "self")
+    assert (found.file, found.line, found.operator, found.argument) == (
+        __file__,
+        line,
+        "aten::repeat_interleave",
+        "self",
+    )
     assert found.is_error and found.source
     for part in (f"{__file__}:{line}", found.operator, "'self'", "Ascend910B3", "float64", found.remedy, found.rule):
         assert part and part in str(raised.value)
