@@ -117,7 +117,7 @@ std::optional<std::string> report(const Rule& rule, const std::string& op, Site 
   const Place place = place_of(site);
   const Details details = describe();
   const std::string message = compose(rule, op, details);
-  const std::string text = c10::str(message, " [", rule.id, " at ", place.text(), "]");
+  std::string text = c10::str(message, " [", rule.id, " at ", place.text(), "]");
   const std::tuple line_key(place.file, place.line, rule.id);
 
   lock.lock();
