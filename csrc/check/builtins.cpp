@@ -1,8 +1,11 @@
 #include "check/builtins.h"
 
+#include <c10/core/GradMode.h>
+
 #include <array>
 #include <cmath>
 
+#include "check/findings.h"
 #include "formats/storage.h"
 
 namespace torch_npu::check {
@@ -62,6 +65,10 @@ Value divide(const Value& a, const Value& b) {
 }
 
 Value floor_divide(const Value& a, const Value& b) {
+  if (a.as<double>() != nullptr || b.as<double>() != nullptr) {
+    const std::optional<double> quotient = real_of(divide(a, b));
+    return quotient ? Value(std::floor(*quotient)) : Value();
+  }
   const Integer x = integer_of(a);
   const Integer y = integer_of(b);
   if (!x || !y || *y == 0 || *y == -1) {
@@ -301,6 +308,8 @@ constexpr std::array kBuiltins = {
     binary<&extreme<std::greater<>>>("max"),
     binary<&ceil_divide>("ceil_div"),
     Entry{"upper", 1, &upper},
+    Entry{"grad_enabled", 0, [](const Value*, Scratch&) { return Value(c10::GradMode::is_enabled()); }},
+    Entry{"in_backward", 0, [](const Value*, Scratch&) { return Value(is_in_backward()); }},
 };
 
 bool is_dense(const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Dense); }

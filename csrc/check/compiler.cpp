@@ -122,7 +122,7 @@ Compiler::Compiled Compiler::compile(const Syntax& syntax, const Scope& scope) {
   if (syntax.kind == Kind::kCall && syntax.text == "given") {
     return compile_given(syntax);
   }
-  Compiled result{nullptr, true};
+  Compiled result{nullptr, !syntax.operands.empty()};  // a function of nothing reads the thread's state
   Operands operands;
   for (const Syntax& each : syntax.operands) {
     const Compiled operand = compile(each, scope);

@@ -59,7 +59,7 @@ Site current_site() {
   if (const Site site = python.site(/*only_users=*/true); site.code != nullptr) {
     return site;
   }
-  if (torch::autograd::get_current_node() == nullptr) {
+  if (!is_in_backward()) {
     return python.site(/*only_users=*/false);
   }
   const std::scoped_lock lock(log_mutex());
@@ -67,6 +67,8 @@ Site current_site() {
 }
 
 Place place_of(Site site) { return site.code != nullptr ? python.place(site) : Place{"<no Python code>", 0}; }
+
+bool is_in_backward() { return torch::autograd::get_current_node() != nullptr; }
 
 void note_backward_call() {
   if (const Site site = current_site(); site.code != nullptr) {

@@ -37,6 +37,7 @@ Place place_of(Site site);
 
 // Backward runs on a thread with no stack of the user's, so its findings go to the line that started it.
 void note_backward_call();
+bool is_in_backward();
 
 enum class Mode : int8_t { kOff, kWarn, kError };
 

@@ -1,7 +1,5 @@
 #include "check/operator_rules.h"
 
-#include <torch/csrc/autograd/function.h>
-
 #include <map>
 #include <ranges>
 
@@ -166,7 +164,7 @@ Verdict OperatorRules::apply(c10::ArrayRef<c10::IValue> arguments) const {
     verdict.waits = verdict.waits || rule.kind == Kind::kWaits || rule.id == kFallback;
     verdict.whole = verdict.whole || rule.kind == Kind::kWhole || rule.id == kFallback;
     // What backward does differently follows from the forward pass, which has had its report.
-    const bool repeats = rule.kind == Kind::kDiffers && torch::autograd::get_current_node() != nullptr;
+    const bool repeats = rule.kind == Kind::kDiffers && is_in_backward();
     if (rule.kind == Kind::kWaits || rule.kind == Kind::kWhole || repeats) {
       continue;
     }

@@ -34,6 +34,7 @@ KNOWN = {
     "diffs((2, 5, 9)) + range(2)": "[2, 3, 4, 0, 1]",
     "(upper(text), 'sh' in text, text[0], 1e-3 < 0.5, 7 / 2)": "[BSH, True, b, True, 3.5]",
     "(given(absent, n), given(absent), missing is None, n is not None)": "[-5, None, True, True]",
+    "(7.5 // 2, 2.5 % 1, -2.5 % 1, grad_enabled(), in_backward())": "[3, 0.5, 0.5, True, False]",
     "missing.shape": UNKNOWN,
     "missing < 1": UNKNOWN,
     "sizes[4]": UNKNOWN,

@@ -122,6 +122,14 @@ def test_calls_through_a_library_point_to_the_users_line(tmp_path):
     assert [(found.file, found.line) for found in check.findings()] == [(__file__, line)]
 
 
+def test_the_memory_formats_that_gradients_ask_for_are_not_the_users():
+    x = torch.randn(1, 4, 4, 4, 2).npu().permute(0, 4, 1, 2, 3).requires_grad_()
+    pooled, indices = torch.nn.functional.max_pool3d(x, 2, return_indices=True)
+    torch.nn.functional.max_unpool3d(pooled, indices, 2).sum().backward()
+    assert x.grad.sum() == pooled.numel()
+    assert not any(found.is_error for found in check.findings())
+
+
 def test_tracing_with_fake_tensors_is_not_checked():
     with torch._subclasses.FakeTensorMode():
         assert torch.empty(2, dtype=torch.float64, device="npu").repeat_interleave(2).shape == (4,)
