@@ -150,6 +150,7 @@ class Engine:
             if layer.head_norms:
                 query = torch_npu.npu_rms_norm(query, layer.head_norms[0], self.epsilon)[0]
                 key = torch_npu.npu_rms_norm(key, layer.head_norms[1], self.epsilon)[0]
+            query, key = query.contiguous(), key.contiguous()  # the chip rotates only such tensors in place
             torch_npu._npu_rotary_embedding(positions, query.flatten(1), key.flatten(1), size, self.cos_sin, True)
             torch_npu._npu_reshape_and_cache(key, value, *cache, slots)
             attend(query, key, value, cache, attended)

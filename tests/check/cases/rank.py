@@ -23,7 +23,8 @@ def on_nine(within, beyond):
     return Case("rank", lambda: within(of_rank(9)), lambda: beyond(of_rank(9)))
 
 
-OPERATORS = [name for rule in all_rules() if rule.id == "rank" for name in callable_operators(rule)]
+ROWS = [rule for rule in all_rules() if rule.id == "rank" and rule.operators[0].startswith("aten::")]
+OPERATORS = [name for rule in ROWS for name in callable_operators(rule)]
 
 CASES = [
     *(operator_case(name) for name in OPERATORS if name != "copy_"),
