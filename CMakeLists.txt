@@ -46,6 +46,14 @@ list(FILTER sources EXCLUDE REGEX "/csrc/kernels/cpu/")
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 target_link_libraries(_C PRIVATE torch::torch)
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT NPU_SANITIZE STREQUAL "all")
+  # A small operator's time goes to dozens of short calls between these files, so they are optimised as one.
+  set(per_call ${sources})
+  list(FILTER per_call INCLUDE REGEX
+       "/(bridge|aliases|alias_pool|engine_memory|observer|storage|format|caching_allocator|cpu_engine|engine|device|stream|checker|findings|operator_rules|operator_uses|races|sites)\\.cpp$")
+  set_source_files_properties(${per_call} PROPERTIES COMPILE_OPTIONS -flto)
+  target_link_options(_C PRIVATE -flto=auto)
+endif()
 include(cmake/Kernels.cmake)
 
 install(TARGETS _C DESTINATION torch_npu)

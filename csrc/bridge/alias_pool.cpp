@@ -22,8 +22,8 @@ at::Tensor take_alias(const at::Tensor& npu) {
     return make_tensor_like(alias_storage(source.storage()), engine().dispatch_key(), source);
   }
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-  rebind_alias_storage(impl.storage(), source.storage());
-  if (impl.dtype() != source.dtype() || impl.device() != impl.storage().device()) {
+  rebind_alias_storage(impl.unsafe_storage(), source.unsafe_storage());
+  if (impl.dtype() != source.dtype() || impl.device() != impl.unsafe_storage().device()) {
     impl.set_storage_and_dtype(impl.storage(), source.dtype());
   }
   copy_geometry(source, impl);

@@ -30,13 +30,13 @@ at::Tensor Aliases::alias(at::Tensor npu, bool written) {
   if (npu.unsafeGetTensorImpl()->is_wrapped_number()) {
     alias.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
-  tensors_.push_back({std::move(npu), alias, written});
+  tensors_.emplace_back(std::move(npu), alias, written);
   return alias;
 }
 
 at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
   const c10::TensorImpl& source = *npu.unsafeGetTensorImpl();
-  const c10::Storage& memory = source.storage();
+  const c10::Storage& memory = source.unsafe_storage();
   for (const StoragePair& pair : storages_) {
     if (pair.npu.is_alias_of(memory)) {
       return make_tensor_like(pair.engine, engine().dispatch_key(), source);
@@ -50,7 +50,7 @@ at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
   const uint64_t packings = packed ? packing_count(memory) : 0;
   at::Tensor alias =
       packed ? make_tensor_like(dense_storage(memory), engine().dispatch_key(), source) : take_alias(npu);
-  storages_.push_back({memory, alias.storage(), written, packings});
+  storages_.emplace_back(memory, alias.unsafeGetTensorImpl()->unsafe_storage(), written, packings);
   return alias;
 }
 
@@ -141,7 +141,7 @@ at::Tensor Aliases::adopt(at::Tensor result) {
     }
   }
   c10::TensorImpl& source = *result.unsafeGetTensorImpl();
-  const c10::Storage& memory = source.storage();
+  const c10::Storage& memory = source.unsafe_storage();
   for (const StoragePair& pair : storages_) {
     if (pair.engine.is_alias_of(memory)) {
       return make_tensor_like(pair.npu, c10::DispatchKey::PrivateUse1, source);

@@ -63,8 +63,9 @@ void check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::I
       if (tensor.is_privateuseone() && plan.reads_memory && !tensor._is_zerotensor() &&
           tensor.key_set().has(c10::DispatchKey::Dense)) {
         const size_t needed = extent_bytes(*tensor.unsafeGetTensorImpl());
-        TORCH_CHECK(needed <= tensor.storage().nbytes(), op.operator_name(), ": argument '", name(), "' of shape ",
-                    tensor.sizes(), " needs ", needed, " bytes, but its storage has ", tensor.storage().nbytes());
+        TORCH_CHECK(needed <= tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes(), op.operator_name(),
+                    ": argument '", name(), "' of shape ", tensor.sizes(), " needs ", needed,
+                    " bytes, but its storage has ", tensor.storage().nbytes());
       }
     });
   }

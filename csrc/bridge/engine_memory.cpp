@@ -75,7 +75,10 @@ c10::Storage alias_storage(const c10::Storage& npu) {
 }
 
 void rebind_alias_storage(const c10::Storage& alias, const c10::Storage& npu) {
-  alias.set_data_ptr_noswap(borrow_memory(npu));
+  // Built in place: moving a fresh DataPtr stalls on its two one-byte fields.
+  c10::DataPtr* data = &alias.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  std::destroy_at(data);
+  new (data) c10::DataPtr(borrow_memory(npu));
   alias.set_nbytes(npu.nbytes());
   alias.unsafeGetStorageImpl()->set_resizable(npu.resizable());
 }
@@ -135,6 +138,9 @@ void resize_storage(const c10::Storage& npu, size_t bytes) {
 }
 
 void replace_memory(const c10::Storage& npu, c10::DataPtr data, size_t bytes) {
+  if (NpuStorage* ours = as_npu_storage(*npu.unsafeGetStorageImpl())) {
+    ours->last_read.epoch = ours->last_write.epoch = 0;
+  }
   npu.set_data_ptr_noswap(std::move(data));
   npu.set_nbytes(bytes);
   if (Layout* layout = find_layout(*npu.unsafeGetStorageImpl())) {

@@ -67,7 +67,7 @@ struct AccessHistory {
       accesses.back().footprint = Footprint::range(accesses.back().footprint.begin, access.footprint.end);
       return;
     }
-    if (accesses.size() == kMost) {
+    if (accesses.size() >= kMost) {
       accesses.erase(accesses.begin());
     }
     accesses.push_back(access);

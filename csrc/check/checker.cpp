@@ -36,24 +36,32 @@ class Checker final : public Observer {
  public:
   void before(const c10::OperatorHandle& op, const Plan& plan, c10::ArrayRef<c10::IValue> arguments) override {
     Thread& thread = this_thread();
+    thread.started = nullptr;
     if (mode() == Mode::kOff) {
       return;
     }
     const Checks& checks = thread.checks_of(op, plan);
     const bool waits = !UncheckedScope::active() && checks.rules.apply(arguments).waits;
-    thread.launch = checks.uses.start(arguments);
+    checks.uses.start(arguments, thread.launch);
+    thread.started = &checks;
+    thread.number = plan.number;
     thread.launch.waits = thread.launch.waits || waits;
   }
 
-  void after(const c10::OperatorHandle& op, const Plan& plan, c10::ArrayRef<c10::IValue> results) override {
-    if (Thread& thread = this_thread(); mode() != Mode::kOff) {
-      thread.checks_of(op, plan).uses.finish(thread.launch, results);
+  void after(const c10::OperatorHandle& /*op*/, const Plan& plan, c10::ArrayRef<c10::IValue> results) override {
+    // Nothing was started if checks were off then, or if an operator that this one called has finished since.
+    Thread& thread = this_thread();
+    if (const Checks* started = std::exchange(thread.started, nullptr);
+        started != nullptr && thread.number == plan.number) {
+      started->uses.finish(thread.launch, results);
     }
   }
 
  private:
   struct Thread {
     std::vector<const Checks*> checks;  // by the plan's number
+    const Checks* started = nullptr;
+    size_t number = 0;  // of its plan; another is left by an inner operator whose error was caught
     OperatorUses::Launch launch;
 
     const Checks& checks_of(const c10::OperatorHandle& op, const Plan& plan) {

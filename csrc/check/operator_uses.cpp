@@ -59,33 +59,38 @@ OperatorUses::OperatorUses(const c10::FunctionSchema& schema, const Plan& plan)
   }
 }
 
-[[gnu::flatten]] OperatorUses::Uses OperatorUses::uses_of(c10::ArrayRef<c10::IValue> arguments,
-                                                          c10::DeviceType device) const {
+OperatorUses::Uses OperatorUses::uses_of(c10::ArrayRef<c10::IValue> arguments, c10::DeviceType device) const {
   const bool evaluates = training_ && arguments[*training_].isBool() && !arguments[*training_].toBool();
   Uses uses;
   for (const Operand& operand : operands_) {
     for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
-      if (tensor.device().type() == device) {
-        uses.push_back(
-            {&tensor, operand.position, operand.written && !(operand.statistic && evaluates), operand.partial});
+      if ((device == kNpu ? tensor.is_privateuseone() : tensor.is_cpu())) {
+        uses.emplace_back(&tensor, operand.position, operand.written && !(operand.statistic && evaluates),
+                          operand.partial);
       }
     });
   }
   return uses;
 }
 
-OperatorUses::Launch OperatorUses::start(c10::ArrayRef<c10::IValue> arguments) const {
+void OperatorUses::start(c10::ArrayRef<c10::IValue> arguments, Launch& launch) const {
   if (is_copy_ && arguments[0].toTensor().device() != arguments[1].toTensor().device()) {
-    return start_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
+    launch = start_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
+    return;
   }
-  Launch launch{current_site(), std::nullopt, std::nullopt};
+  launch.call.schema = &schema_;
+  launch.call.site = current_site();
+  launch.stream.reset();
+  launch.partner.reset();
+  launch.waits = false;
   const Uses uses = uses_of(arguments, kNpu);
   // The bridge refuses a call on two devices, except that indices may come from another.
-  if (!uses.empty() &&
-      std::ranges::all_of(uses, [&](const Use& use) { return use.tensor->device() == uses[0].tensor->device(); })) {
-    use_on_stream({&schema_, launch.site}, launch.stream.emplace(current_stream_of(*uses[0].tensor)), uses);
+  const auto is_with_first = [&](const Use& use) { return use.tensor->get_device() == uses[0].tensor->get_device(); };
+  if (!uses.empty() && std::all_of(uses.begin() + 1, uses.end(), is_with_first)) {
+    const c10::Stream stream = current_stream_of(*uses[0].tensor);
+    use_on_stream(launch.call, stream, uses);
+    launch.stream = stream;
   }
-  return launch;
 }
 
 OperatorUses::Launch OperatorUses::start_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) const {
@@ -94,7 +99,7 @@ OperatorUses::Launch OperatorUses::start_copy(const at::Tensor& to, const at::Te
   if (to.is_privateuseone() && from.is_privateuseone()) {
     order_both_ways(current_stream_of(to), current_stream_of(from));
     use_on_stream(call, current_stream_of(from), uses);
-    return {call.site, current_stream_of(from), current_stream_of(to)};
+    return {call, current_stream_of(from), current_stream_of(to)};
   }
   const size_t npu = to.is_privateuseone() ? 0 : 1;
   const at::Tensor& host = *uses[1 - npu].tensor;
@@ -105,20 +110,21 @@ OperatorUses::Launch OperatorUses::start_copy(const at::Tensor& to, const at::Te
   if (asynchronous) {
     watch_host_buffer(host);
   }
-  return {call.site, stream, std::nullopt, !asynchronous};
+  return {call, stream, std::nullopt, !asynchronous};
 }
 
-[[gnu::flatten]] void OperatorUses::finish(const Launch& launch, c10::ArrayRef<c10::IValue> results) const {
+void OperatorUses::finish(const Launch& launch, c10::ArrayRef<c10::IValue> results) const {
   Uses uses;
   for (const size_t i : new_results_) {
     for_each_tensor(results[i], [&](const at::Tensor& tensor) {
       if (tensor.is_privateuseone()) {
-        uses.push_back({&tensor, -1, true, /*partial=*/false, /*judged=*/schema_.returns()[i].alias_info() != nullptr});
+        uses.emplace_back(&tensor, -1, true, /*partial=*/false,
+                          /*judged=*/schema_.returns()[i].alias_info() != nullptr);
       }
     });
   }
   if (!uses.empty()) {
-    use_on_stream({&schema_, launch.site}, current_stream_of(*uses[0].tensor), uses);
+    use_on_stream(launch.call, current_stream_of(*uses[0].tensor), uses);
   }
   if (launch.stream && launch.partner) {
     order_both_ways(*launch.stream, *launch.partner);

@@ -12,13 +12,13 @@ class OperatorUses {
 
   // What `finish` needs to know of the call.
   struct Launch {
-    Site site;
+    Call call;
     std::optional<c10::Stream> stream;
     std::optional<c10::Stream> partner;  // of the other device in a copy between two
     bool waits = false;
   };
 
-  Launch start(c10::ArrayRef<c10::IValue> arguments) const;
+  void start(c10::ArrayRef<c10::IValue> arguments, Launch& launch) const;
   void finish(const Launch& launch, c10::ArrayRef<c10::IValue> results) const;
 
   // For a call on the host's own tensors.

@@ -3,6 +3,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "check/access_history.h"
+#include "formats/storage.h"
 #include "runtime/engine.h"
 #include "runtime/fork_safe.h"
 
@@ -62,15 +63,45 @@ Access access_of(const Call& call, const Use& use, StreamOrder::Moment moment) {
       Footprint::of(*use.tensor->unsafeGetTensorImpl(), base), moment, call, use.position, use.written, use.partial};
 }
 
+// False unless the use is of a whole storage of ours.
+bool try_stamp(const Call& call, const Use& use, uint64_t epoch) {
+  const c10::TensorImpl& impl = *use.tensor->unsafeGetTensorImpl();
+  c10::StorageImpl* memory = impl.unsafe_storage().unsafeGetStorageImpl();
+  NpuStorage* storage = memory != nullptr && !use.partial ? as_npu_storage(*memory) : nullptr;
+  if (storage == nullptr || !impl.key_set().has(c10::DispatchKey::Dense) || !impl.is_non_overlapping_and_dense() ||
+      impl.numel() * impl.itemsize() != storage->nbytes()) {
+    return false;
+  }
+  constexpr auto kRelaxed = std::memory_order_relaxed;
+  Stamp& stamp = use.written ? storage->last_write : storage->last_read;
+  stamp.schema.store(call.schema, kRelaxed);
+  stamp.code.store(call.site.code, kRelaxed);
+  stamp.offset.store(call.site.offset, kRelaxed);
+  stamp.position.store(use.position, kRelaxed);
+  stamp.epoch.store(epoch, std::memory_order_release);
+  if (use.written) {
+    storage->last_read.epoch.store(0, kRelaxed);
+  }
+  return true;
+}
+
 class Detector final : public StreamListener {
  public:
-  // Unless `despite_races`, a race stops it before anything is remembered. Every operator runs this twice.
-  [[gnu::flatten]] std::unique_ptr<Race> use(const Call& call, c10::Stream stream, std::span<const Use> uses,
-                                             bool despite_races) {
+  // Most programs have one stream, and most uses are of whole storages. Those cannot race yet, and are only noted in
+  // the storage, with no lock or lookup, for the day that a second stream comes.
+  bool try_stamp_all(const Call& call, c10::Stream stream, std::span<const Use> uses) const {
+    const uint64_t epoch = order_.sole_epoch(stream);
+    return epoch != 0 && std::ranges::all_of(uses, [&](const Use& use) { return try_stamp(call, use, epoch); });
+  }
+
+  // Unless `despite_races`, a race stops it before anything is remembered.
+  [[gnu::noinline]] std::unique_ptr<Race> use(const Call& call, c10::Stream stream, std::span<const Use> uses,
+                                              bool despite_races) {
     const std::scoped_lock lock(mutex_);
     const Timeline timeline = order_.timeline_of(stream);
     // With one stream so far, everything is in order.
     if (!despite_races && order_.has_several_streams()) {
+      std::ranges::for_each(uses, [&](const Use& use) { take_stamps(*use.tensor); });
       if (std::unique_ptr<Race> race = find_race(call, uses, timeline)) {
         return race;
       }
@@ -157,7 +188,10 @@ class Detector final : public StreamListener {
     any_freed_ = !freed_.empty();
   }
 
-  [[gnu::flatten]] void freed(const void* memory) override {
+  void freed(const void* memory) override {
+    if (!any_blocks_.load(std::memory_order_relaxed)) {
+      return;
+    }
     const std::scoped_lock lock(mutex_);
     const auto entry = blocks_.find(memory);
     if (entry == blocks_.end()) {
@@ -165,6 +199,7 @@ class Detector final : public StreamListener {
     }
     Block& block = *spare_.emplace_back(std::move(entry->second));
     blocks_.erase(entry);
+    any_blocks_.store(!blocks_.empty(), std::memory_order_relaxed);
     // A block whose race has been reported would only repeat that.
     if (order_.has_several_streams() && !block.raced) {
       keep_unfinished(block);
@@ -201,6 +236,7 @@ class Detector final : public StreamListener {
 
   Block& block_at(const void* memory) {
     std::unique_ptr<Block>& block = blocks_[memory];
+    any_blocks_.store(true, std::memory_order_relaxed);
     if (block == nullptr && spare_.empty()) {
       block = std::make_unique<Block>();
     } else if (block == nullptr) {
@@ -220,7 +256,24 @@ class Detector final : public StreamListener {
     return block.history;
   }
 
-  [[gnu::noinline]] std::unique_ptr<Race> find_race(const Call& call, std::span<const Use> uses, Timeline timeline) {
+  void take_stamps(const at::Tensor& tensor) {
+    NpuStorage* storage = is_followed(tensor) ? as_npu_storage(*tensor.storage().unsafeGetStorageImpl()) : nullptr;
+    if (storage == nullptr) {
+      return;
+    }
+    for (Stamp* stamp : {&storage->last_read, &storage->last_write}) {
+      if (const uint64_t epoch = stamp->epoch.exchange(0); epoch != 0) {
+        const Call call{stamp->schema, {stamp->code, stamp->offset}};
+        const auto whole = Footprint::range(0, static_cast<int64_t>(storage->nbytes()));
+        // It may be older than the accesses that are there, so it replaces none.
+        std::vector<Access>& accesses = history_of(tensor).accesses;
+        accesses.insert(accesses.begin(),
+                        {whole, {0, epoch}, call, stamp->position, stamp == &storage->last_write, false});
+      }
+    }
+  }
+
+  std::unique_ptr<Race> find_race(const Call& call, std::span<const Use> uses, Timeline timeline) {
     const auto unordered = [&](const Access& earlier) { return !order_.precedes(earlier.moment, timeline); };
     for (const Use& use : uses) {
       const auto entry = use.judged || !is_followed(*use.tensor) ? blocks_.end() : blocks_.find(memory_of(*use.tensor));
@@ -246,7 +299,7 @@ class Detector final : public StreamListener {
     return std::make_unique<Race>(Race{rule, earlier, order_.stream_of(earlier.moment.timeline), &later});
   }
 
-  [[gnu::noinline]] void keep_unfinished(const Block& block) {
+  void keep_unfinished(const Block& block) {
     constexpr size_t kMostFreed = 256;
     if (block.history.accesses.empty()) {
       return;
@@ -267,6 +320,7 @@ class Detector final : public StreamListener {
   ska::flat_hash_map<const void*, std::unique_ptr<Block>> blocks_;
   std::vector<std::unique_ptr<Block>> spare_;
   std::vector<Freed> freed_;
+  std::atomic<bool> any_blocks_{false};  // these two spare most calls the lock
   std::atomic<bool> any_freed_{false};
   AccessHistory copies_;  // of all pinned memory, by address
 };
@@ -281,11 +335,12 @@ std::string name_of(c10::Stream stream) {
   return c10::str(name, " of ", stream.device());
 }
 
-void report_race(const Call& call, const Race& race, const std::string& actor) {
+[[gnu::cold]] void report_race(const Call& call, const Race& race, const std::string& actor) {
   const Access& earlier = race.earlier;
   const auto describe = [&] {
     const auto argument_name = [](const Call& of, int position) {
-      return position < 0 ? "" : of.schema->arguments()[position].name();
+      return position < 0 || position >= std::ssize(of.schema->arguments()) ? ""
+                                                                            : of.schema->arguments()[position].name();
     };
     const std::string object = race.later->position < 0 ? "its result" : "it";
     const std::string other = argument_name(earlier.call, earlier.position);
@@ -327,6 +382,9 @@ std::span<const Rule> race_rules() {
 }
 
 void use_on_stream(const Call& call, c10::Stream stream, std::span<const Use> uses) {
+  if (detector().try_stamp_all(call, stream, uses)) {
+    return;
+  }
   if (const std::unique_ptr<Race> race = detector().use(call, stream, uses, /*despite_races=*/false)) {
     report_race(call, *race, name_of(stream));
     detector().use(call, stream, uses, /*despite_races=*/true);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 
 #include "runtime/device.h"
 #include "runtime/stream.h"
@@ -28,6 +29,10 @@ class StreamOrder {
       streams_.push_back(stream);
       number = static_cast<Timeline>(streams_.size());
       clocks_.emplace_back(number).back() = 1;
+      if (number == 1) {
+        sole_stream_ = stream.hash();
+      }
+      sole_epoch_ = number == 1 ? 1 : 0;
     }
     return static_cast<Timeline>(number - 1);
   }
@@ -36,6 +41,12 @@ class StreamOrder {
   bool has_several_streams() const { return streams_.size() > 1; }
   Moment now(Timeline timeline) const { return {timeline, clocks_[timeline][timeline]}; }
 
+  // The epoch of `stream` if it is the only one so far, whose timeline is 0; else 0. This alone is safe without a lock.
+  uint64_t sole_epoch(c10::Stream stream) const {
+    const uint64_t epoch = sole_epoch_;
+    return stream.hash() == sole_stream_ ? epoch : 0;
+  }
+
   bool is_complete(Moment past) const { return has_seen(host_, past); }
   bool precedes(Moment past, Timeline later) const {
     return past.timeline == later || has_seen(clocks_[later], past) || is_complete(past);
@@ -43,7 +54,7 @@ class StreamOrder {
 
   void record(Timeline timeline, Progress& event) {
     event = clocks_[timeline];
-    ++clocks_[timeline][timeline];
+    tick(timeline);
   }
 
   void wait(Timeline timeline, const Progress& event) { join(clocks_[timeline], event); }
@@ -51,7 +62,7 @@ class StreamOrder {
 
   void host_wait(Timeline timeline) {
     host_wait(clocks_[timeline]);
-    ++clocks_[timeline][timeline];
+    tick(timeline);
   }
 
   void host_wait_for_device(c10::DeviceIndex index) {
@@ -63,6 +74,11 @@ class StreamOrder {
   }
 
  private:
+  void tick(Timeline timeline) {
+    const uint64_t epoch = ++clocks_[timeline][timeline];
+    sole_epoch_ = has_several_streams() ? 0 : epoch;
+  }
+
   static bool has_seen(const Progress& clock, Moment past) {
     return past.timeline < std::ssize(clock) && past.epoch <= clock[past.timeline];
   }
@@ -78,6 +94,8 @@ class StreamOrder {
   std::vector<c10::Stream> streams_;
   std::vector<Progress> clocks_;
   Progress host_;
+  std::atomic<uint64_t> sole_stream_ = 0;
+  std::atomic<uint64_t> sole_epoch_ = 0;
 };
 
 }  // namespace torch_npu::check

@@ -30,7 +30,11 @@ at::Tensor make_tensor(c10::Storage storage, c10::DispatchKey key, caffe2::TypeM
 }
 
 void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to) {
-  if (to.sizes() != from.sizes() || to.strides() != from.strides() || to.storage_offset() != from.storage_offset()) {
+  const auto same = [](c10::IntArrayRef a, c10::IntArrayRef b) {
+    return std::ranges::equal(a, b, [](int64_t x, int64_t y) { return x == y; });  // too short to pay for a memcmp
+  };
+  if (!same(to.sizes(), from.sizes()) || !same(to.strides(), from.strides()) ||
+      to.storage_offset() != from.storage_offset()) {
     to.set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
   }
   if (to.is_conj() != from.is_conj()) {
@@ -50,6 +54,10 @@ at::Tensor make_tensor_like(c10::Storage storage, c10::DispatchKey key, const c1
 size_t extent_bytes(const c10::TensorImpl& tensor) {
   if (tensor.numel() == 0) {
     return 0;
+  }
+  constexpr int64_t kSafe = int64_t{1} << 56;  // from overflow
+  if (tensor.is_contiguous() && tensor.numel() < kSafe && tensor.storage_offset() < kSafe) {
+    return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
   }
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
 }

@@ -2,19 +2,38 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+
+#include <atomic>
 
 #include "formats/layout.h"
 
 namespace torch_npu {
 
+// The checker's note of a call that used a whole storage. Threads that read one storage may write theirs at once.
+struct Stamp {
+  std::atomic<uint64_t> epoch = 0;  // 0 for none
+  std::atomic<const c10::FunctionSchema*> schema;
+  std::atomic<const void*> code;
+  std::atomic<int> offset;
+  std::atomic<int> position;
+};
+
 struct NpuStorage final : c10::StorageImpl {
   using StorageImpl::StorageImpl;
   Layout layout;
+  Stamp last_read;
+  Stamp last_write;
 };
 
 // Null for a storage that PyTorch wrapped around foreign memory. Those are dense.
+inline NpuStorage* as_npu_storage(c10::StorageImpl& storage) {
+  return typeid(storage) == typeid(NpuStorage) ? static_cast<NpuStorage*>(&storage) : nullptr;
+}
+
 inline Layout* find_layout(c10::StorageImpl& storage) {
-  return typeid(storage) == typeid(NpuStorage) ? &static_cast<NpuStorage&>(storage).layout : nullptr;
+  NpuStorage* ours = as_npu_storage(storage);
+  return ours != nullptr ? &ours->layout : nullptr;
 }
 
 // Null unless the storage is in a private format.

@@ -28,10 +28,12 @@ using c10::CachingDeviceAllocator::DeviceStats;
 constexpr size_t kSmallBytes = size_t{1} << 20;
 
 void update(StatArray& stats, bool small, int64_t change) {
-  for (const StatType type : {StatType::AGGREGATE, small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
+  const auto apply = [&](StatType type) {
     auto& stat = stats[static_cast<size_t>(type)];
     change >= 0 ? stat.increase(change) : stat.decrease(-change);
-  }
+  };
+  apply(StatType::AGGREGATE);
+  apply(small ? StatType::SMALL_POOL : StatType::LARGE_POOL);
 }
 
 uintptr_t address_of(const void* block) { return reinterpret_cast<uintptr_t>(block); }
@@ -159,7 +161,7 @@ class DeviceMemory {
   Arena& arena(bool small) { return small ? small_ : large_; }
   size_t allocated() const { return stats_.allocated_bytes[static_cast<size_t>(StatType::AGGREGATE)].current; }
 
-  void account(size_t bytes, int64_t sign) {
+  [[gnu::flatten]] void account(size_t bytes, int64_t sign) {
     const bool small = bytes <= kSmallBytes;
     const auto rounded = static_cast<int64_t>(Arena::round_up(bytes));
     update(stats_.allocation, small, sign);

@@ -315,3 +315,24 @@ class TestHostBuffers:
         torch.npu.synchronize()
         assert torch.equal(host, plain)
         assert torch._C._dispatch_keys(host) == torch._C._dispatch_keys(plain)
+
+
+def test_the_first_second_stream_of_a_process_races_with_what_came_before(run_python):
+    program = """
+        import torch, torch_npu
+        x, y, z = (torch.ones(8).npu() for _ in range(3))
+        x.neg_()
+        y.neg()
+        z.neg_()
+        event = torch.npu.current_stream().record_event()
+        z[:2].neg_()
+        with torch.npu.stream(torch.npu.Stream()):
+            x.neg()
+            y.neg()
+            y.neg_()
+            event.wait()
+            z[2:].neg()
+            z[:2].neg()
+        print([(found.line, found.other_line) for found in torch_npu.check.findings()])
+    """
+    assert run_python(program) == "[(10, 4), (12, 5), (15, 8)]"
