@@ -50,5 +50,5 @@ def test_the_notice_goes_to_stderr_once(run_python):
         print("before", flush=True)
         x.double(), x.double()
     """
-    before, notice = run_python(program).splitlines()
+    before, notice = run_python(program, TORCH_NPU_CHECK="off").splitlines()
     assert before == "before" and "do not support double dtype" in notice
