@@ -6,6 +6,7 @@
 #include <shared_mutex>
 
 #include "formats/storage.h"
+#include "runtime/pending.h"
 
 namespace torch_npu {
 namespace {
@@ -131,6 +132,7 @@ c10::DataPtr adopt_memory(const c10::Storage& source, c10::DeviceIndex index, bo
 void resize_storage(const c10::Storage& npu, size_t bytes) {
   TORCH_CHECK(npu.resizable(), "Trying to resize storage that is not resizable");
   if (bytes != npu.nbytes()) {
+    finish_pending_with(*npu.unsafeGetStorageImpl());
     const c10::DeviceIndex index = npu.device().index();
     const EngineScope scope(index);
     replace_memory(npu, copy_memory(dense_storage(npu), index, bytes), bytes);
@@ -138,6 +140,7 @@ void resize_storage(const c10::Storage& npu, size_t bytes) {
 }
 
 void replace_memory(const c10::Storage& npu, c10::DataPtr data, size_t bytes) {
+  finish_pending_with(*npu.unsafeGetStorageImpl());
   if (NpuStorage* ours = as_npu_storage(*npu.unsafeGetStorageImpl())) {
     ours->last_read.epoch = ours->last_write.epoch = 0;
   }

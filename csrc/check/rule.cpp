@@ -154,8 +154,8 @@ std::string_view kind_name(Kind kind) { return kKindNames.at(static_cast<size_t>
 
 bool covers(std::string_view pattern, std::string_view name, std::string_view overload) {
   if (pattern == "other::*") {
-    return !name.starts_with("aten::") && !name.starts_with("npu::") && !name.starts_with("atb::") &&
-           !name.starts_with("_npu_aten::");
+    constexpr std::array kKnown = {"aten::", "npu::", "atb::", "hccl::", "_npu_aten::"};
+    return std::ranges::none_of(kKnown, [&](const char* space) { return name.starts_with(space); });
   }
   if (pattern.ends_with("::*")) {
     return name.starts_with(pattern.substr(0, pattern.size() - 1));

@@ -161,5 +161,6 @@ PYBIND11_MODULE(_C, m) {
   torch_npu::bind_storages(m);
   torch_npu::bind_memory(m);
   torch_npu::bind_check(m);
+  torch_npu::bind_distributed(m);
   torch_npu::bind_introspection(m);
 }

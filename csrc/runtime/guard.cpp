@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "runtime/device.h"
+#include "runtime/pending.h"
 #include "runtime/stream.h"
 
 namespace torch_npu {
@@ -115,6 +116,7 @@ class NpuGuard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
+    finish_pending_on(resolve_device(index));
     stream_listener()->host_waits_for_device(resolve_device(index));
   }
 
