@@ -210,6 +210,15 @@ for family in pkgutil.iter_modules([str(Path(__file__).parent / "samples")]):
     SAMPLES |= importlib.import_module(f"samples.{family.name}").SAMPLES
 
 HOST_RESULTS = {"npu::npu_fusion_attention_v3": (4, 5)}  # its seed and offset
+# These need a process group, so tests/distributed holds them to their references, shapes and errors.
+COLLECTIVE = (
+    "npu::npu_all_gather_base_mm",
+    "npu::npu_alltoallv_gmm",
+    "npu::npu_gmm_alltoallv",
+    "npu::npu_mm_all_reduce_base",
+    "npu::npu_mm_reduce_scatter_base",
+    "npu::npu_moe_distribute_",
+)
 
 each_operator = pytest.mark.parametrize("name", SAMPLES)
 
@@ -243,7 +252,8 @@ def paired(actual, expected):
 
 
 def test_every_computing_operator_has_samples():
-    assert {operator["name"] for operator in torch_npu._C._operators() if operator["computes"]} == set(SAMPLES)
+    computing = {operator["name"] for operator in torch_npu._C._operators() if operator["computes"]}
+    assert {name for name in computing if not name.startswith(COLLECTIVE)} == set(SAMPLES)
 
 
 def test_the_keyword_for_self_is_input():
