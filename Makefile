@@ -14,7 +14,7 @@ install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_B
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 	--config-settings=build-dir=build/$(2) $(3) .
 
-.PHONY: build run generate finetune test test-aten test-models lint bench bench-checks bench-models sanitize test-vision bench-vision docs clean
+.PHONY: build run generate finetune test test-aten test-models test-multinode lint bench bench-checks bench-distributed bench-models sanitize test-vision bench-vision docs clean
 
 build: $(VENV)/.built
 
@@ -36,6 +36,10 @@ test-aten: build
 test-models: build $(VENV)/.models
 	$(BIN)/python -m pytest tests/models $(ARGS)
 
+# Needs root, for network namespaces.
+test-multinode: build
+	PYTHON=$(BIN)/python tests/distributed/two_nodes.sh
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -48,6 +52,9 @@ bench: build $(VENV)/.bench
 
 bench-checks: build
 	$(BIN)/python -m benchmarks.checks
+
+bench-distributed: build
+	$(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
 
 bench-models: build $(VENV)/.models
 	$(BIN)/python -m benchmarks.language_models $(ARGS)

@@ -115,6 +115,8 @@ class CompoundFallback final : public c10::OperatorKernel {
   explicit CompoundFallback(const Kind* kind) : kind_(*kind) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    TORCH_CHECK(!op.operator_name().name.starts_with("c10d::"), op.operator_name(),
+                ": Tensors must be NPU and dense, but got a ", kind_.name, " one");
     TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(cpu_key(kind_)), "The operator '", op.operator_name(),
                                 "' is not implemented on npu for ", kind_.name, " tensors");
     run_compound_on_engine(op, plan_for(op, kind_), *stack);
