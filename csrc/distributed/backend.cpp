@@ -65,8 +65,8 @@ Sizes rows_of(const char* op, const Tensor& tensor, const Sizes& rows, int64_t r
   TORCH_CHECK(std::ssize(rows) == ranks, op, ": Number of tensor splits not equal to group size: got ", rows.size(),
               " for ", ranks, " ranks");
   const bool in_range = std::ranges::all_of(rows, [&](int64_t count) { return count >= 0 && count <= tensor.size(0); });
-  TORCH_CHECK(in_range && c10::sum_integers(rows) == tensor.size(0), op,
-              ": Split sizes doesn't match total dim 0 size: got ", c10::IntArrayRef(rows), " for ", tensor.size(0));
+  TORCH_CHECK(in_range && c10::sum_integers(rows) == tensor.size(0), "Split sizes doesn't match total dim 0 size in ",
+              op, ": got ", c10::IntArrayRef(rows), " for ", tensor.size(0));
   return rows;
 }
 
@@ -368,15 +368,13 @@ WorkPtr ProcessGroupHCCL::alltoall_base(Tensor& output, Tensor& input, Sizes& ou
 }
 
 WorkPtr ProcessGroupHCCL::send(Tensors& tensors, int peer, int /*tag*/) {
-  TORCH_CHECK_NOT_IMPLEMENTED(checked_rank("send", peer) != rank_,
-                              "send: sending to one's own rank is not implemented");
+  checked_rank("send", peer);
   const auto run = [peer](Communicator& all, const char*, Aliased, Aliased from) { all.send(from[0], peer); };
   return launch(OpType::SEND, {{"send", {}, {only("send", tensors)}, run, "", peer}}, /*asynchronous=*/true);
 }
 
 WorkPtr ProcessGroupHCCL::recv(Tensors& tensors, int peer, int /*tag*/) {
-  TORCH_CHECK_NOT_IMPLEMENTED(checked_rank("recv", peer) != rank_,
-                              "recv: receiving from one's own rank is not implemented");
+  checked_rank("recv", peer);
   const auto run = [peer](Communicator& all, const char* op, Aliased to, Aliased) { all.receive(op, to[0], peer); };
   return launch(OpType::RECV, {{"recv", {only("recv", tensors)}, {}, run, "", peer}}, /*asynchronous=*/true);
 }

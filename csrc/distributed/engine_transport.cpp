@@ -1,6 +1,7 @@
 #include "distributed/engine_transport.h"
 
 #include <array>
+#include <deque>
 
 namespace torch_npu::distributed {
 namespace {
@@ -16,14 +17,40 @@ std::vector<int64_t> in_bytes(c10::IntArrayRef counts, const Tensor& tensor) {
   return bytes;
 }
 
+// Gloo has no connection from a rank to itself.
+class Mailbox {
+ public:
+  void put(Tensor message) {
+    const std::scoped_lock lock(mutex_);
+    messages_.push_back(std::move(message));
+    arrived_.notify_one();
+  }
+
+  Tensor take(std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    if (!arrived_.wait_for(lock, timeout, [&] { return !messages_.empty(); })) {
+      throw std::runtime_error("This rank sent nothing to itself.");
+    }
+    Tensor message = std::move(messages_.front());
+    messages_.pop_front();
+    return message;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<Tensor> messages_;
+};
+
 class EngineTransport final : public Transport {
  public:
-  explicit EngineTransport(c10::intrusive_ptr<c10d::Backend> backend) : backend_(std::move(backend)) {}
+  EngineTransport(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout)
+      : backend_(std::move(backend)), timeout_(timeout) {}
 
   int rank() const override { return backend_->getRank(); }
   int size() const override { return backend_->getSize(); }
 
-  void set_timeout(std::chrono::milliseconds timeout) override { backend_->setTimeout(timeout); }
+  void set_timeout(std::chrono::milliseconds timeout) override { backend_->setTimeout(timeout_ = timeout); }
 
   // Gloo has the half types too, but rounds after each rank.
   bool reduces(at::ScalarType dtype) const override {
@@ -79,23 +106,37 @@ class EngineTransport final : public Transport {
   }
 
   void send(const Tensor& tensor, int peer) override {
+    if (peer == rank()) {
+      to_self_.put(bytes_of(tensor).clone());
+      return;
+    }
     std::vector tensors = {bytes_of(tensor)};
     backend_->send(tensors, peer, /*tag=*/0)->wait();
   }
 
   void receive(const Tensor& tensor, int peer) override {
+    if (peer == rank()) {
+      const Tensor sent = to_self_.take(timeout_);
+      TORCH_CHECK(sent.nbytes() == tensor.nbytes(), "recv: expected ", tensor.nbytes(),
+                  " bytes from this rank itself, but it sent ", sent.nbytes());
+      bytes_of(tensor).copy_(sent);
+      return;
+    }
     std::vector tensors = {bytes_of(tensor)};
     backend_->recv(tensors, peer, /*tag=*/0)->wait();
   }
 
  private:
   c10::intrusive_ptr<c10d::Backend> backend_;
+  std::atomic<std::chrono::milliseconds> timeout_;
+  Mailbox to_self_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_transport(c10::intrusive_ptr<c10d::Backend> backend) {
-  return std::make_unique<EngineTransport>(std::move(backend));
+std::unique_ptr<Transport> make_transport(c10::intrusive_ptr<c10d::Backend> backend,
+                                          std::chrono::milliseconds timeout) {
+  return std::make_unique<EngineTransport>(std::move(backend), timeout);
 }
 
 }  // namespace torch_npu::distributed

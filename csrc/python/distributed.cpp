@@ -27,7 +27,7 @@ c10::intrusive_ptr<ProcessGroupHCCL> connect(const py::object& store, int rank, 
   const bool checks = check::mode() != check::Mode::kOff;
   const py::module_ c10d = py::module_::import("torch._C._distributed_c10d");
   const py::object gloo = c10d.attr("ProcessGroupGloo")(store, rank, size, "timeout"_a = options->timeout);
-  auto transport = distributed::make_transport(gloo.cast<c10::intrusive_ptr<c10d::Backend>>());
+  auto transport = distributed::make_transport(gloo.cast<c10::intrusive_ptr<c10d::Backend>>(), options->timeout);
 
   const py::gil_scoped_release unlocked;
   const at::Tensor any_checks = at::full({1}, int{checks}, at::kInt);

@@ -81,8 +81,8 @@ def _moves(rank, size):
         dist.all_to_all_single(whole := blank(torch.cat(received)), place(torch.cat(sent)), *rows)
         same(whole, torch.cat(received))
 
-        if size > 1:
-            ahead, behind = (rank + 1) % size, (rank - 1) % size
+        for step in range(size):
+            ahead, behind = (rank + step) % size, (rank - step) % size
             ring = [
                 dist.P2POp(dist.isend, place(part(rank, 0)), ahead),
                 dist.P2POp(dist.irecv, own := blank(part(behind, 0)), behind),
