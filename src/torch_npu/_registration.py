@@ -10,7 +10,7 @@ from torch.utils.backend_registration import generate_methods_for_privateuse1_ba
 
 from torch_npu import _C, _data_parallel
 from torch_npu.check import _startup
-from torch_npu.distributed import distributed_c10d
+from torch_npu.distributed import _patches, distributed_c10d
 from torch_npu.npu import _legacy_types
 from torch_npu.utils import storage
 
@@ -27,6 +27,7 @@ def register(device_module: ModuleType) -> None:
     storage._register()
     _data_parallel.register()
     distributed_c10d._register()
+    _patches.install()
     torch._tensor_classes.update(_legacy_types.TENSOR_TYPES)
     torch._storage_classes.update(_legacy_types.STORAGE_TYPES)
     generate_methods_for_privateuse1_backend(for_storage=True)

@@ -7,9 +7,9 @@ use it. Its modules are therefore patched when somebody else imports them.
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+
+from torch_npu._after_import import after_import
 
 _UTILS = "torch.testing._internal.common_utils"
 _CUDA = "torch.testing._internal.common_cuda"
@@ -31,30 +31,9 @@ def _after_device_type(module: ModuleType) -> None:
     vars(module)["onlyCUDA"] = module.onlyPRIVATEUSE1
 
 
-_PATCHES = {_UTILS: _after_utils, _CUDA: _after_cuda, _DEVICE_TYPE: _after_device_type}
-
-
-class _PatchingLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _PATCHES[self.name](module)
-
-
-class _PatchingFinder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _PATCHES else None
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        spec.loader = _PatchingLoader(name, spec.loader.path)
-        return spec
-
-
 def redirect_to_npu() -> None:
     os.environ.setdefault("PYTORCH_TESTING_DEVICE_FOR_CUSTOM", "privateuse1")
     # PyTorch rejects a device that is both selected and excluded, so an explicit selection wins.
     if not os.environ.get("PYTORCH_TESTING_DEVICE_ONLY_FOR"):
         os.environ.setdefault("PYTORCH_TESTING_DEVICE_EXCEPT_FOR", "cuda,cpu")
-    already_imported = _PATCHES.keys() & sys.modules.keys()
-    sys.meta_path.insert(0, _PatchingFinder())
-    for name in already_imported:
-        _PATCHES[name](sys.modules[name])
+    after_import({_UTILS: _after_utils, _CUDA: _after_cuda, _DEVICE_TYPE: _after_device_type})
