@@ -34,7 +34,7 @@ test-aten: build
 
 # Downloads pretrained models from Hugging Face.
 test-models: build $(VENV)/.models
-	$(BIN)/python -m pytest tests/models $(ARGS)
+	$(BIN)/python -m pytest tests/models --npu-check=error $(ARGS)
 
 # Needs root, for network namespaces.
 test-multinode: build

@@ -1,4 +1,4 @@
-"""Processes that run one function as the ranks of an hccl job. They are kept between tests, since starting takes seconds."""
+"""Processes that run one function as the ranks of an hccl job. Starting takes seconds, so tests share them."""
 
 import multiprocessing
 import os
@@ -47,7 +47,7 @@ class RankPool:
         self._folder, self._jobs, self._workers = folder, 0, {}
 
     def run(self, size, function, *arguments, **options):
-        """The results of `function(rank, size, *arguments)`, which is at the top of its module and returns no tensors."""
+        """The results of `function(rank, size, *arguments)`, a module's own function that returns no tensors."""
         outcomes = self.attempt(size, function, *arguments, **options)
         failures = [f"rank {rank}: {value}" for rank, (succeeded, value) in enumerate(outcomes) if not succeeded]
         assert not failures, "\n".join(failures)

@@ -60,7 +60,8 @@ def geglu_in_aten(self, x):
     return value * F.gelu(gate, approximate="tanh")
 
 
-@pytest.mark.parametrize("device", ["npu", "cpu"])
+# diffusers calls Ascend's operators on CPU tensors too, which works here and not on a chip.
+@pytest.mark.parametrize("device", ["npu", pytest.param("cpu", marks=pytest.mark.npu_allow("host-tensor"))])
 @pytest.mark.parametrize(
     ("make", "operators"),
     [(unet, {"npu_geglu", "npu_geglu_grad"}), (transformer, {"npu_rms_norm", "npu_rms_norm_backward"})],
