@@ -55,7 +55,8 @@ class LanguageModel(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        return self.head(self.layers(self.tokens(rows) + self.positions))
+        """Logits, [rows * LENGTH, VOCABULARY]. With more dimensions they would be a view, of which FSDP2 warns."""
+        return self.head(self.layers(self.tokens(rows) + self.positions).flatten(0, 1))
 
 
 class Trainer:
@@ -73,7 +74,7 @@ class Trainer:
     def step(self, rows: torch.Tensor) -> float:
         """Learns from this rank's share of `rows`, and returns the loss of them all."""
         rows = rows.chunk(dist.get_world_size())[dist.get_rank()].to("npu")
-        loss = F.cross_entropy(self.model(rows[:, :-1]).flatten(0, 1).float(), rows[:, 1:].flatten())
+        loss = F.cross_entropy(self.model(rows[:, :-1]).float(), rows[:, 1:].flatten())
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -176,8 +177,9 @@ def main() -> None:
     args = parse_arguments()
     if "LOCAL_RANK" not in os.environ:
         raise ValueError("expected to be started by torchrun, as in: torchrun --standalone --nproc-per-node 2 SCRIPT")
-    torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("hccl")
+    device = torch.device("npu", int(os.environ["LOCAL_RANK"]))
+    torch.npu.set_device(device)
+    dist.init_process_group("hccl", device_id=device)
     try:
         train(args)
     finally:

@@ -87,6 +87,6 @@ def test_torchrun(unbroken, tmp_path):
         text=True,
         timeout=300,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     assert re.findall(r"loss (\S+)", done.stdout) == [f"{loss:.3f}" for loss in unbroken.values()]
     assert names(tmp_path) == ["step-4"]
