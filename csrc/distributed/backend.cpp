@@ -121,6 +121,15 @@ Request reduce_scatter_tensor_request(const Tensor& output, const Tensor& input,
   return {name, {output}, {input}, run, name_of(reduce)};
 }
 
+// As on the chip, tensors of one shape are read as one run of elements, which is cut short or padded with zeros.
+Tensors cut_anew(Aliased parts, int64_t ranks, int64_t share) {
+  const Tensor joined = at::stack(parts).flatten();
+  const Tensor fitted = joined.new_zeros({ranks * share});
+  const int64_t kept = std::min(joined.numel(), fitted.numel());
+  fitted.narrow(0, 0, kept).copy_(joined.narrow(0, 0, kept));
+  return fitted.view({ranks, share}).unbind();
+}
+
 // A list in which only `root` has a tensor.
 Tensors only_at(int root, const Tensor& tensor, int ranks) {
   Tensors list(ranks);
@@ -285,11 +294,16 @@ WorkPtr ProcessGroupHCCL::allgather_uneven(const Tensor& output, const Tensor& i
 
 WorkPtr ProcessGroupHCCL::reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::ReduceScatterOptions& options) {
   const char* name = "reduce_scatter";
-  const Tensors& parts = one_for_each_rank(name, only(name, inputs));
-  check_own_part(name, parts[rank_].numel(), only(name, outputs));
-  const Reduce reduce = parse_reduction(name, options.reduceOp, outputs[0]);
-  const auto run = [reduce](Communicator& all, const char* op, Aliased to, Aliased from) {
-    all.reduce_scatter(op, to[0], from, reduce);
+  const Tensors& parts = only(name, inputs);
+  const Reduce reduce = parse_reduction(name, options.reduceOp, only(name, outputs));
+  const bool alike = !parts.empty() &&
+                     std::ranges::all_of(parts, [&](const Tensor& part) { return part.sizes() == parts[0].sizes(); });
+  const bool recut = alike && (std::ssize(parts) != size_ || parts[0].numel() != outputs[0].numel());
+  if (!recut) {
+    check_own_part(name, one_for_each_rank(name, parts)[rank_].numel(), outputs[0]);
+  }
+  const auto run = [reduce, recut](Communicator& all, const char* op, Aliased to, Aliased from) {
+    all.reduce_scatter(op, to[0], recut ? cut_anew(from, all.size(), to[0].numel()) : from.vec(), reduce);
   };
   return launch(OpType::REDUCE_SCATTER, {{name, outputs, parts, run, name_of(reduce)}}, options.asyncOp);
 }

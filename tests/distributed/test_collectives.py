@@ -166,6 +166,19 @@ def test_large_scalar_empty_and_in_place_tensors_with_half_sums_rounded_once(ran
     ranks.run(3, _large_and_in_place)
 
 
+def _recut(rank, size):
+    found = []
+    for count, length in ((1, 6), (1, 4), (4, 2), (2, 5)):
+        parts = list(torch.arange(1.0, count * length + 1).npu().chunk(count))
+        dist.reduce_scatter(own := torch.empty(3, device="npu"), parts)
+        found.append(own.tolist())
+    return found
+
+
+def test_reduce_scatter_cuts_a_list_of_one_shape_anew(ranks):
+    assert ranks.run(2, _recut) == [[[2, 4, 6]] * 4, [[8, 10, 12], [8, 0, 0], [8, 10, 12], [8, 10, 12]]]
+
+
 def _asynchronous(rank, size):
     store = dist.distributed_c10d._get_default_store()
     x, whole = torch.full((4,), rank + 1.0).npu(), torch.empty(4 * size, device="npu")
