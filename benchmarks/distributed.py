@@ -27,7 +27,7 @@ def _ddp_step(network: torch.nn.Module, inputs: torch.Tensor, device: str) -> Ca
 
     def step() -> None:
         optimizer.zero_grad()
-        F.cross_entropy(parallel(inputs), labels).backward()  # type: ignore[no-untyped-call]
+        F.cross_entropy(parallel(inputs), labels).backward()
         optimizer.step()
 
     return step

@@ -1,6 +1,6 @@
 """Upstream's additions to `torch.distributed`."""
 
-from torch.distributed import _make_nccl_premul_sum as _make_hccl_premul_sum  # noqa: F401
+from torch._C._distributed_c10d import _make_nccl_premul_sum as _make_hccl_premul_sum  # noqa: F401
 
 from torch_npu.distributed.distributed_c10d import (
     all_gather_into_tensor_uneven,
