@@ -152,10 +152,15 @@ void ProcessGroupHCCL::setTimeout(std::chrono::milliseconds timeout) {
   group()->set_timeout(options_->timeout = timeout);
 }
 
-void ProcessGroupHCCL::shutdown() {
-  std::shared_ptr<Group> last;  // its lanes finish their work as it goes, outside the lock
+std::shared_ptr<Group> ProcessGroupHCCL::take_group() {
   const std::scoped_lock lock(mutex_);
-  last.swap(group_);
+  return std::exchange(group_, nullptr);
+}
+
+void ProcessGroupHCCL::shutdown() {
+  if (const std::shared_ptr<Group> last = take_group()) {
+    last->drain();
+  }
 }
 
 int ProcessGroupHCCL::checked_rank(const char* op, int64_t rank) const {

@@ -34,7 +34,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return sequence_; }
   void shutdown() override;
-  void abort() override { shutdown(); }
+  void abort() override { take_group(); }
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
@@ -74,6 +74,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
 
  private:
   WorkPtr launch(c10d::OpType type, std::vector<Request> requests, bool asynchronous);
+  std::shared_ptr<Group> take_group();
   int checked_rank(const char* op, int64_t rank) const;
   const Tensors& one_for_each_rank(const char* op, const Tensors& list) const;
 

@@ -189,6 +189,18 @@ Launched Group::launch(Request request, bool caller_waits) {
   return {job, stream, event};
 }
 
+void Group::drain() {
+  std::vector<Lane*> lanes = {&collectives_};
+  std::unique_lock lock(mutex_);
+  for (auto& [peer_and_sends, lane] : transfers_) {
+    if (peer_and_sends.second) {
+      lanes.push_back(&lane);
+    }
+  }
+  lock.unlock();
+  std::ranges::for_each(lanes, &Lane::drain);
+}
+
 void Group::run_now(const char* op, c10::function_ref<void(Communicator&)> call) {
   const c10::DeviceIndex index = std::max<c10::DeviceIndex>(engine().workspace_device(), 0);
   const auto job = std::make_shared<Job>(index, std::vector<c10::Storage>(), [&] {

@@ -48,6 +48,9 @@ class Group {
 
   Launched launch(Request request, bool caller_waits);
 
+  // Waits for all that peers may be waiting for, which is everything but receives.
+  void drain();
+
   // For an operator, which has engine tensors: runs `call` after the group's earlier collectives, and waits for it.
   void run_now(const char* op, c10::function_ref<void(Communicator&)> call);
 

@@ -120,21 +120,26 @@ void Lane::submit(const std::shared_ptr<Job>& job, bool caller_waits) {
   queue_->changed.notify_all();
 }
 
+void Lane::drain() {
+  without_interpreter_lock([&] {
+    std::unique_lock lock(queue_->mutex);
+    queue_->changed.wait(lock, [&] { return !queue_->busy && queue_->jobs.empty(); });
+  });
+}
+
 Lane::~Lane() {
   if (!thread_.joinable()) {
     return;
   }
+  bool idle = false;
   // A forked child has the thread's handle, but no thread.
   if (engine_state() != EngineState::kForked) {
     const std::scoped_lock lock(queue_->mutex);
+    idle = !queue_->busy && queue_->jobs.empty();
     queue_->closing = true;
     queue_->changed.notify_all();
   }
-  if (engine_state() == EngineState::kForked || thread_.get_id() == std::this_thread::get_id()) {
-    thread_.detach();
-  } else {
-    without_interpreter_lock([&] { thread_.join(); });
-  }
+  idle ? thread_.join() : thread_.detach();
 }
 
 }  // namespace torch_npu::distributed

@@ -53,14 +53,16 @@ class Lane {
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
 
-  // Finishes its jobs first.
+  // Leaves any jobs to run on. A rank that is dying of an exception must not wait for peers that are waiting for it.
   ~Lane();
+
+  void drain();
 
   // If the caller is going to wait anyway and nothing is ahead of the job, it runs at once on the caller's thread.
   void submit(const std::shared_ptr<Job>& job, bool caller_waits);
 
  private:
-  // Shared with the thread, which may be the one that destroys the lane.
+  // Shared with the thread, which may outlive the lane.
   struct Queue {
     std::mutex mutex;
     std::condition_variable changed;

@@ -34,6 +34,32 @@ def test_a_killed_rank(ranks):
     assert "DistBackendError: HCCL recv failed on rank 1 of 3" in second
 
 
+def _leaving(rank, size):
+    x = ones(4) * rank
+    if rank == 1:
+        time.sleep(0.2)
+        dist.all_reduce(x)
+        dist.recv(x, 0)
+        return x.tolist()
+    dist.all_reduce(ones(4), async_op=True)
+    dist.isend(x + 7, 1)
+
+
+def test_destroying_a_group_finishes_what_peers_wait_for(ranks):
+    assert ranks.run(2, _leaving)[1] == [7] * 4
+
+
+def test_a_process_exits_with_a_receive_outstanding(run_python):
+    program = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.group.WORLD.recv([torch.ones(1).npu()], 0, 0)
+        dist.destroy_process_group()
+        print("left")
+    """
+    assert run_python(program) == "left"
+
+
 def _absent(rank, size):
     store = dist.distributed_c10d._get_default_store()
     if rank == 1:
