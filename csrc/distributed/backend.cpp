@@ -1,7 +1,5 @@
 #include "distributed/backend.h"
 
-#include "distributed/work.h"
-
 namespace torch_npu::distributed {
 namespace {
 
@@ -186,17 +184,13 @@ WorkPtr ProcessGroupHCCL::launch(OpType type, std::vector<Request> requests, boo
     results.insert(results.end(), own.begin(), own.end());
     parts.push_back(group()->launch(std::move(request), /*caller_waits=*/!asynchronous && !coalescing));
   }
-  if (coalescing) {
-    lock.lock();
-    coalesced_.insert(coalesced_.end(), parts.begin(), parts.end());
-    coalesced_results_.insert(coalesced_results_.end(), results.begin(), results.end());
-    lock.unlock();
-  }
   const uint64_t sequence = c10d::isP2POp(type) ? sequence_.load() : ++sequence_;
   auto work = c10::make_intrusive<HcclWork>(rank_, type, std::move(parts), std::move(results), sequence);
-  // The chip runs such a call on the current stream, so callers need not wait for it.
-  if (!asynchronous && !coalescing) {
-    work->wait(kNoTimeout);
+  if (coalescing) {
+    lock.lock();
+    batch_.push_back(work);
+  } else if (!asynchronous) {
+    work->wait(kNoTimeout);  // the chip runs such a call on the current stream, so callers need not wait for it
   }
   return work;
 }
@@ -210,8 +204,7 @@ WorkPtr ProcessGroupHCCL::endCoalescing() {
   const std::scoped_lock lock(mutex_);
   TORCH_CHECK(coalescing_depth_ > 0, "Did you call end_coalescing before start_coalescing?");
   --coalescing_depth_;
-  return c10::make_intrusive<HcclWork>(rank_, OpType::COALESCED, std::exchange(coalesced_, {}),
-                                       std::exchange(coalesced_results_, {}), sequence_);
+  return HcclWork::coalesce(rank_, std::exchange(batch_, {}), sequence_);
 }
 
 WorkPtr ProcessGroupHCCL::barrier(const c10d::BarrierOptions& options) {

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "distributed/c10d.h"
-#include "distributed/group.h"
+#include "distributed/work.h"
 
 namespace torch_npu::distributed {
 
@@ -83,8 +83,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   std::shared_ptr<Group> group_;  // null once it is shut down
   std::atomic<uint64_t> sequence_ = 0;
   int coalescing_depth_ = 0;
-  std::vector<Launched> coalesced_;
-  Tensors coalesced_results_;
+  std::vector<c10::intrusive_ptr<HcclWork>> batch_;
 };
 
 }  // namespace torch_npu::distributed

@@ -17,6 +17,21 @@ class HcclWork final : public c10d::Work {
   HcclWork(int rank, c10d::OpType type, std::vector<Launched> parts, std::vector<at::Tensor> results, uint64_t sequence)
       : Work(rank, type), parts_(std::move(parts)), results_(std::move(results)), sequence_(sequence) {}
 
+  // The chip runs a batch as one, so waiting for any of its calls waits for them all.
+  static c10::intrusive_ptr<HcclWork> coalesce(int rank, const std::vector<c10::intrusive_ptr<HcclWork>>& batch,
+                                               uint64_t sequence) {
+    std::vector<Launched> parts;
+    std::vector<at::Tensor> results;
+    for (const auto& work : batch) {
+      parts.insert(parts.end(), work->parts_.begin(), work->parts_.end());
+      results.insert(results.end(), work->results_.begin(), work->results_.end());
+    }
+    for (const auto& work : batch) {
+      work->parts_ = parts;
+    }
+    return c10::make_intrusive<HcclWork>(rank, c10d::OpType::COALESCED, std::move(parts), std::move(results), sequence);
+  }
+
   // The chip's makes only the current stream wait, so that is all that the checker is told. Ours blocks the host too.
   bool wait(std::chrono::milliseconds timeout) override {
     for (const Launched& part : parts_) {
@@ -87,9 +102,8 @@ class HcclWork final : public c10d::Work {
       future_->setError(error);
       return;
     }
-    c10::OptionalStreamGuard on_its_stream;
+    const c10::OptionalStreamGuard on_its_stream(parts_.empty() ? std::nullopt : std::optional(parts_[0].stream));
     for (const Launched& part : parts_) {
-      on_its_stream.reset_stream(parts_[0].stream);
       part.end->block(parts_[0].stream);
     }
     future_->markCompleted(results_);

@@ -201,6 +201,13 @@ def _asynchronous(rank, size):
 
     assert dist.all_reduce(x, async_op=True).get_future().then(again).wait().tolist() == [26] * 4
 
+    backend = dist.group.WORLD._get_backend(x.device)
+    backend._group_start()
+    first, second = (dist.all_reduce(torch.ones(count).npu(), async_op=True) for count in (1, 2**20))
+    backend._group_end()
+    first.wait()
+    assert second.is_completed()
+
     # FSDP frees memory in this way.
     work = dist.all_gather_into_tensor(whole, x, async_op=True)
     x.untyped_storage().resize_(0)
