@@ -166,7 +166,7 @@ int ProcessGroupHCCL::checked_rank(const char* op, int64_t rank) const {
   return static_cast<int>(rank);
 }
 
-const Tensors& ProcessGroupHCCL::one_for_each_rank(const char* op, const Tensors& list) const {
+Tensors ProcessGroupHCCL::one_for_each_rank(const char* op, const Tensors& list) const {
   TORCH_CHECK_VALUE(std::ssize(list) == size_, op, ": expected a tensor for each of ", size_, " ranks, but got ",
                     list.size());
   return list;
@@ -274,6 +274,7 @@ WorkPtr ProcessGroupHCCL::allgather_into_tensor_coalesced(Tensors& outputs, Tens
                                                           const c10d::AllgatherOptions& options) {
   check_pairs("all_gather_into_tensor", outputs.size(), inputs.size());
   std::vector<Request> requests;
+  requests.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     requests.push_back(all_gather_into_tensor_request(outputs[i], inputs[i], size_));
   }
@@ -316,6 +317,7 @@ WorkPtr ProcessGroupHCCL::reduce_scatter_tensor_coalesced(Tensors& outputs, Tens
                                                           const c10d::ReduceScatterOptions& options) {
   check_pairs("reduce_scatter_tensor", outputs.size(), inputs.size());
   std::vector<Request> requests;
+  requests.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     requests.push_back(reduce_scatter_tensor_request(outputs[i], inputs[i], options.reduceOp, size_));
   }

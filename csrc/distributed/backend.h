@@ -76,7 +76,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   WorkPtr launch(c10d::OpType type, std::vector<Request> requests, bool asynchronous);
   std::shared_ptr<Group> take_group();
   int checked_rank(const char* op, int64_t rank) const;
-  const Tensors& one_for_each_rank(const char* op, const Tensors& list) const;
+  Tensors one_for_each_rank(const char* op, const Tensors& list) const;
 
   c10::intrusive_ptr<Options> options_;
   mutable std::mutex mutex_;

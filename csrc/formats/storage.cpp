@@ -55,7 +55,7 @@ size_t extent_bytes(const c10::TensorImpl& tensor) {
   if (tensor.numel() == 0) {
     return 0;
   }
-  constexpr int64_t kSafe = int64_t{1} << 56;  // from overflow
+  constexpr int64_t kSafe = uint64_t{1} << 56U;  // from overflow
   if (tensor.is_contiguous() && tensor.numel() < kSafe && tensor.storage_offset() < kSafe) {
     return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
   }
