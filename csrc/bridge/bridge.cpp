@@ -16,22 +16,6 @@ namespace {
 
 using torch::jit::Stack;
 
-// Lists are rebuilt, since the caller may still hold them.
-template <class Map>
-void map_tensors(c10::IValue& value, const Map& map) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) {
-      value = map(std::move(value.toTensor()));
-    }
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList mapped(value.toList().elementType());
-    for (const c10::IValue& element : value.toListRef()) {
-      mapped.push_back(element.isTensor() && element.toTensor().defined() ? map(element.toTensor()) : element);
-    }
-    value = mapped;
-  }
-}
-
 c10::DeviceIndex find_device(const Plan& plan, const c10::IValue* arguments) {
   for (const Plan::Argument& argument : plan.arguments) {
     const c10::IValue& value = arguments[argument.position];
@@ -95,13 +79,14 @@ void alias_arguments(const Plan& plan, c10::IValue* arguments, c10::DeviceIndex 
 }
 
 // Runs our functional operator in place of PyTorch's, and copies its results into any arguments that it writes.
-void call_replacement(const c10::OperatorHandle& op, const Plan& plan, const c10::OperatorHandle& ours, Stack& stack) {
+void call_replacement(const c10::OperatorHandle& op, const Plan& plan, const c10::OperatorHandle& ours, Stack& stack,
+                      c10::DispatchKey key) {
   const size_t out_count = plan.argument_count - ours.schema().arguments().size();
   const at::Tensor self = op.operator_name().name.ends_with('_')
                               ? torch::jit::peek(stack, 0, plan.argument_count).toTensor()
                               : at::Tensor();
   const Stack outs = torch::jit::pop(stack, out_count);
-  ours.redispatchBoxed(c10::DispatchKeySet(engine().dispatch_key()), &stack);
+  ours.redispatchBoxed(c10::DispatchKeySet(key), &stack);
   if (self.defined()) {
     const at::Tensor& result = stack.back().toTensor();
     TORCH_CHECK(self.sizes() == result.sizes(), op.operator_name(), ": expected self to have the result's shape ",
@@ -126,11 +111,11 @@ bool converts_dtypes(const Plan& plan, const Stack& stack) {
          plan.rule->applies(torch::jit::last(stack, plan.argument_count).data());
 }
 
-void call_kernel(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+void call_kernel(const c10::OperatorHandle& op, const Plan& plan, Stack& stack, c10::DispatchKey key) {
   if (plan.replacement && plan.kind.empty()) {
-    call_replacement(op, plan, *plan.replacement, stack);
+    call_replacement(op, plan, *plan.replacement, stack, key);
   } else {
-    op.redispatchBoxed(plan.kind.add(engine().dispatch_key()), &stack);
+    op.redispatchBoxed(plan.kind.add(key), &stack);
   }
 }
 
@@ -142,12 +127,15 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   const EngineScope scope(index);
   Aliases aliases(index);
   alias_arguments(plan, arguments, index, aliases);
-  try {
-    if (converts_dtypes(plan, stack)) {
-      plan.rule->run(op.schema(), stack, [&] { call_kernel(op, plan, stack); });
+  const auto kernel = [&](Stack& values, c10::DispatchKey key) {
+    if (converts_dtypes(plan, values)) {
+      plan.rule->run(op.schema(), values, [&] { call_kernel(op, plan, values, key); });
     } else {
-      call_kernel(op, plan, stack);
+      call_kernel(op, plan, values, key);
     }
+  };
+  try {
+    engine().run({op, plan, stack, kernel});
   } catch (...) {
     aliases.write_back();  // as on the CPU, a failed operator may already have resized or written its outputs
     throw;

@@ -123,7 +123,7 @@ void store_views(c10::ArrayRef<at::Tensor> views, uint64_t packings, const Layou
 }
 
 c10::DataPtr adopt_memory(const c10::Storage& source, c10::DeviceIndex index, bool may_take) {
-  if (may_take && engine().try_adopt(source.mutable_data_ptr(), index)) {
+  if (may_take && engine().try_adopt(source.mutable_data_ptr(), source.nbytes(), index)) {
     return std::move(source.mutable_data_ptr());
   }
   return copy_memory(source, index, source.nbytes());

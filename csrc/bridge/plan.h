@@ -34,6 +34,22 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
+// Lists are rebuilt, since the caller may still hold them.
+template <class Map>
+void map_tensors(c10::IValue& value, const Map& map) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      value = map(std::move(value.toTensor()));
+    }
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList mapped(value.toList().elementType());
+    for (const c10::IValue& element : value.toListRef()) {
+      mapped.push_back(element.isTensor() && element.toTensor().defined() ? map(element.toTensor()) : element);
+    }
+    value = mapped;
+  }
+}
+
 class DtypeRule;
 
 struct Plan {

@@ -8,7 +8,7 @@
 namespace torch_npu::check {
 namespace {
 
-constexpr std::array<std::string_view, 8> kKindNames = {"refused",  "race",      "slow",  "differs",
+constexpr std::array<std::string_view, 9> kKindNames = {"refused",  "race",      "slow",  "differs", "assumed",
                                                         "enforced", "unchecked", "whole", "waits"};
 
 void require(bool condition, std::string_view expected, std::string_view got) {

@@ -8,7 +8,7 @@
 
 namespace torch_npu::check {
 
-enum class Kind : int8_t { kRefused, kRace, kSlow, kDiffers, kEnforced, kUnchecked, kWhole, kWaits };
+enum class Kind : int8_t { kRefused, kRace, kSlow, kDiffers, kAssumed, kEnforced, kUnchecked, kWhole, kWaits };
 std::string_view kind_name(Kind kind);
 
 // A name for an expression. Each links to the one before it in its file, so a definition sees only earlier ones.

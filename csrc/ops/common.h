@@ -13,7 +13,7 @@ using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 // What an operator does once it has checked its arguments and allocated its results: nothing, as the meta kernel, its
-// plain definition, or its kernel, which needs CPU tensors.
+// plain definition, or its kernel for the tensors' device.
 enum class Path : uint8_t { kShapes, kPlain, kTuned };
 
 // The tuned kernels' name for the tensor's dtype, if they have one. Other dtypes take the plain definition.

@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include "kernels/cuda_support.h"
+
 namespace torch_npu::ops {
 namespace {
 
@@ -43,7 +45,9 @@ Operator::Operator(const std::string& schema) : name_(schema.substr(0, schema.fi
 }
 
 Operator& Operator::implement(c10::DispatchKey key, torch::CppFunction function) {
-  add_kernel(name_, key, std::move(function));
+  if (key != c10::DispatchKey::CUDA || kernels::has_cuda_kernels()) {
+    add_kernel(name_, key, std::move(function));
+  }
   return *this;
 }
 

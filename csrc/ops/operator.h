@@ -35,6 +35,12 @@ class Operator {
     return implement(c10::DispatchKey::CPU, torch::CppFunction(TORCH_FN(kFunction)));
   }
 
+  // It is registered only in a build with the CUDA engine.
+  template <auto kFunction>
+  Operator& cuda() {
+    return implement(c10::DispatchKey::CUDA, torch::CppFunction(TORCH_FN(kFunction)));
+  }
+
   // Completes the operator. Without a gradient, a backward pass through it raises.
   bool done();
   bool done(Gradient gradient);

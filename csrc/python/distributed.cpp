@@ -19,15 +19,15 @@ using Options = ProcessGroupHCCL::Options;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 using namespace pybind11::literals;
 
-// Gloo's header needs those of the Gloo library, which PyTorch does not ship, so its class is reached through Python.
+// PyTorch does not ship the headers that its backends need, so an engine makes its own in Python.
 c10::intrusive_ptr<ProcessGroupHCCL> connect(const py::object& store, int rank, int size,
                                              c10::intrusive_ptr<Options> options) {
   TORCH_CHECK_VALUE(options && rank >= 0 && rank < size,
                     "ProcessGroupHCCL: expected options and a rank below the size, but got rank ", rank, " of ", size);
   const bool checks = check::mode() != check::Mode::kOff;
-  const py::module_ c10d = py::module_::import("torch._C._distributed_c10d");
-  const py::object gloo = c10d.attr("ProcessGroupGloo")(store, rank, size, "timeout"_a = options->timeout);
-  auto transport = distributed::make_transport(gloo.cast<c10::intrusive_ptr<c10d::Backend>>(), options->timeout);
+  const py::object engine = py::module_::import("torch_npu._engines").attr("active")();
+  const py::object backend = engine.attr("connect")(store, rank, size, options->timeout);
+  auto transport = distributed::make_transport(backend.cast<c10::intrusive_ptr<c10d::Backend>>(), options->timeout);
 
   const py::gil_scoped_release unlocked;
   const at::Tensor any_checks = at::full({1}, int{checks}, at::kInt);

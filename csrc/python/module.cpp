@@ -9,7 +9,9 @@
 #include "bridge/serialization.h"
 #include "bridge/sync_debug.h"
 #include "check/findings.h"
+#include "engines/engines.h"
 #include "formats/storage.h"
+#include "kernels/cuda_support.h"
 #include "kernels/launch.h"
 #include "ops/operator.h"
 #include "python/bind.h"
@@ -34,6 +36,7 @@ void warn_in_python(const char* message) {
 void bind_device(py::module_& m) {
   bind(m, "_register", [] {
     set_warning_sink(&warn_in_python);
+    set_engine_factory(&make_engine);
     register_hooks();
     register_bridge();
   });
@@ -51,6 +54,8 @@ void bind_device(py::module_& m) {
   bind(m, "_current_device", [] { return int{current_device()}; });
   bind(m, "_set_device", [](int64_t index) { set_current_device(resolve_device(index)); });
   bind(m, "_engine", [] { return engine().name(); });
+  bind(m, "_chosen_engine", [] { return chosen_engine(); });
+  bind(m, "_has_cuda_kernels", [] { return kernels::has_cuda_kernels(); });
   bind(m, "_allow_internal_formats", [](bool allow) { allow_internal_formats(allow); });
   bind(m, "_default_generators", [] {
     py::list generators;

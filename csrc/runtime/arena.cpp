@@ -11,23 +11,20 @@
 #endif
 
 namespace torch_npu {
-namespace {
 
 // Reused memory would hide overruns from AddressSanitizer, so sanitized builds leave a gap after each block and
 // poison every byte that was not asked for.
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kRedZone = Arena::kAlignment;
-void poison(void* address, size_t bytes) { ASAN_POISON_MEMORY_REGION(address, bytes); }
-void unpoison(void* address, size_t bytes) { ASAN_UNPOISON_MEMORY_REGION(address, bytes); }
+void Arena::poison(void* address, size_t bytes) const { ASAN_POISON_MEMORY_REGION(address, backed_ ? bytes : 0); }
+void Arena::unpoison(void* address, size_t bytes) const { ASAN_UNPOISON_MEMORY_REGION(address, backed_ ? bytes : 0); }
 #else
 constexpr size_t kRedZone = 0;
-void poison(void* /*address*/, size_t /*bytes*/) {}
-void unpoison(void* /*address*/, size_t /*bytes*/) {}
+void Arena::poison(void* /*address*/, size_t /*bytes*/) const {}
+void Arena::unpoison(void* /*address*/, size_t /*bytes*/) const {}
 #endif
 
-}  // namespace
-
-Arena::Arena(size_t bytes) {
+Arena::Arena(size_t bytes, Backing backing) : backed_(backing == Backing::kHost) {
   for (size_t pages = round_up(bytes, kPage) / kPage; pages > 0; pages /= 2) {
     // The spare page leaves room to align the range, which huge pages need.
     const size_t space = (pages + 1) * kPage;
@@ -123,9 +120,11 @@ void Arena::trim(size_t keep_bytes) {
     const size_t first = round_up(range->first, kPage) / kPage;
     for (size_t end = (range->first + range->second) / kPage; end > first && mapped_bytes() > keep_bytes; --end) {
       if (const size_t page = end - 1; mapped_[page]) {
-        madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
         set_mapped(page, false);
-        release_host_memory(kPage);
+        if (backed_) {
+          madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
+          release_host_memory(kPage);
+        }
       }
     }
   }
@@ -138,10 +137,10 @@ bool Arena::map_pages(size_t begin, size_t end) {
   if (missing == 0) {
     return true;
   }
-  if (!try_claim_host_memory(missing * kPage)) {
+  if (backed_ && !try_claim_host_memory(missing * kPage)) {
     return false;
   }
-  if (mprotect(base_ + first * kPage, (last - first) * kPage, PROT_READ | PROT_WRITE) != 0) {
+  if (backed_ && mprotect(base_ + first * kPage, (last - first) * kPage, PROT_READ | PROT_WRITE) != 0) {
     release_host_memory(missing * kPage);
     return false;
   }

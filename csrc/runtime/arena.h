@@ -22,8 +22,11 @@ class Arena {
     return (bytes + multiple - 1) / multiple * multiple;
   }
 
+  // Without host memory behind it, an arena hands out addresses that must not be touched, and keeps the same accounts.
+  enum class Backing : int8_t { kHost, kNone };
+
   // Reserves up to `bytes` of address space, and less where the process is limited.
-  explicit Arena(size_t bytes);
+  explicit Arena(size_t bytes, Backing backing = Backing::kHost);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
@@ -54,11 +57,14 @@ class Arena {
   void trim(size_t keep_bytes);
 
   void merge(void* block, size_t bytes);
+  void poison(void* address, size_t bytes) const;
+  void unpoison(void* address, size_t bytes) const;
   bool map_pages(size_t begin, size_t end);
   void set_mapped(size_t page, bool mapped);
   void reshape(FreeRange range, size_t offset, size_t size);
   void erase(FreeRange range);
 
+  bool backed_;
   std::byte* base_ = nullptr;
   size_t size_ = 0;
   std::map<size_t, size_t> free_by_offset_;           // offset -> size

@@ -7,12 +7,10 @@
 #include <atomic>
 
 #include "runtime/allocator_settings.h"
-#include "runtime/arena.h"
 #include "runtime/chip.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/fork_safe.h"
-#include "runtime/host_memory.h"
 #include "runtime/memory_history.h"
 #include "runtime/stream.h"
 
@@ -23,9 +21,6 @@ using c10::CachingAllocator::format_size;
 using c10::CachingAllocator::StatArray;
 using c10::CachingAllocator::StatType;
 using c10::CachingDeviceAllocator::DeviceStats;
-
-// Small blocks have an arena of their own, or a long-lived scalar would split the holes that large tensors reuse.
-constexpr size_t kSmallBytes = size_t{1} << 20;
 
 void update(StatArray& stats, bool small, int64_t change) {
   const auto apply = [&](StatType type) {
@@ -41,31 +36,30 @@ uintptr_t address_of(const void* block) { return reinterpret_cast<uintptr_t>(blo
 // The memory of one device. Every member but `contains` needs the allocator's lock.
 class DeviceMemory {
  public:
-  explicit DeviceMemory(c10::DeviceIndex index) : index_(index) {
+  DeviceMemory(c10::DeviceIndex index, const MemorySource& source)
+      : index_(index), heap_(source.make_heap(index, capacity_)) {
     set_fraction(allocator_settings().memory_fraction.value_or(1));
   }
 
-  bool contains(const void* block) const { return small_.contains(block) || large_.contains(block); }
+  bool contains(const void* block) const { return heap_->contains(block); }
 
-  // `make_room` empties the caches of all devices, which share the host.
+  // `make_room` empties the caches of all devices, which share the engine's memory.
   template <class MakeRoom>
   void* allocate(size_t bytes, MakeRoom make_room) {
     // Workspace is not held against the capacity, but no single request may exceed what is left of it.
     if (bytes > available()) {
       fail(bytes, "");
     }
-    const bool small = bytes <= kSmallBytes;
-    void* block = arena(small).allocate(bytes);
+    void* block = heap_->allocate(bytes);
     if (block == nullptr) {
       ++stats_.num_alloc_retries;
       make_room();
-      block = arena(small).allocate(bytes);
+      block = heap_->allocate(bytes);
     }
     if (block == nullptr) {
-      fail(bytes, c10::str(" The chip has room for this, but the host, where npu memory lives, does not. It has ",
-                           format_size(available_host_memory()), " available, less any npu memory not yet written."));
+      fail(bytes, " " + heap_->shortage());
     }
-    update_reserved(small);
+    update_reserved(is_small_block(bytes));
     blocks_.emplace(block, Block{bytes, false});
     return block;
   }
@@ -92,15 +86,15 @@ class DeviceMemory {
     const auto entry = blocks_.find(address);
     const Block block = entry->second;
     blocks_.erase(entry);
-    arena(block.bytes <= kSmallBytes).free(address, block.bytes);
+    heap_->free(address, block.bytes);
     if (block.counted) {
       account(block.bytes, -1);
     }
   }
 
   void empty_cache() {
+    heap_->empty_cache();
     for (const bool small : {true, false}) {
-      arena(small).empty_cache();
       update_reserved(small);
     }
   }
@@ -115,7 +109,7 @@ class DeviceMemory {
   MemorySnapshot snapshot() {
     std::vector<MemorySegment> segments;
     for (const bool small : {true, false}) {
-      for (const std::span<std::byte> run : arena(small).segments()) {
+      for (const std::span<std::byte> run : heap_->segments(small)) {
         segments.push_back({address_of(run.data()), run.size(), small, {}});
       }
     }
@@ -150,7 +144,7 @@ class DeviceMemory {
 
   size_t highest() const { return highest_; }
   size_t capacity() const { return capacity_; }
-  size_t reserved() const { return small_.mapped_bytes() + large_.mapped_bytes(); }
+  size_t reserved() const { return heap_->reserved(true).bytes + heap_->reserved(false).bytes; }
 
  private:
   struct Block {
@@ -158,11 +152,10 @@ class DeviceMemory {
     bool counted;
   };
 
-  Arena& arena(bool small) { return small ? small_ : large_; }
   size_t allocated() const { return stats_.allocated_bytes[static_cast<size_t>(StatType::AGGREGATE)].current; }
 
   [[gnu::flatten]] void account(size_t bytes, int64_t sign) {
-    const bool small = bytes <= kSmallBytes;
+    const bool small = is_small_block(bytes);
     const auto rounded = static_cast<int64_t>(Arena::round_up(bytes));
     update(stats_.allocation, small, sign);
     update(stats_.allocated_bytes, small, sign * rounded);
@@ -171,8 +164,9 @@ class DeviceMemory {
 
   void update_reserved(bool small) {
     const auto pool = static_cast<size_t>(small ? StatType::SMALL_POOL : StatType::LARGE_POOL);
-    const int64_t change = static_cast<int64_t>(arena(small).mapped_bytes()) - stats_.reserved_bytes[pool].current;
-    const int64_t segments = static_cast<int64_t>(arena(small).segment_count()) - stats_.segment[pool].current;
+    const Heap::Reserved now = heap_->reserved(small);
+    const int64_t change = static_cast<int64_t>(now.bytes) - stats_.reserved_bytes[pool].current;
+    const int64_t segments = static_cast<int64_t>(now.segments) - stats_.segment[pool].current;
     if (change != 0) {
       update(stats_.reserved_bytes, small, change);
       ++(change > 0 ? stats_.num_device_alloc : stats_.num_device_free);
@@ -197,15 +191,16 @@ class DeviceMemory {
   double fraction_ = 1;
   size_t allowed_ = capacity_;
   size_t highest_ = 0;
-  Arena small_{capacity_};
-  Arena large_{2 * capacity_};  // spare addresses for holes and workspace
+  std::unique_ptr<Heap> heap_;
   ska::flat_hash_map<void*, Block> blocks_;
   DeviceStats stats_;
   MemoryHistory history_;
 };
 
-class HostBackedAllocator final : public CachingAllocator {
+class AccountingAllocator final : public CachingAllocator {
  public:
+  explicit AccountingAllocator(MemorySource source) : source_(source) {}
+
   c10::DataPtr allocate(size_t bytes) override {
     const c10::DeviceIndex index = resolve_device(-1);
     c10::DataPtr data = workspace(index, bytes);
@@ -225,7 +220,7 @@ class HostBackedAllocator final : public CachingAllocator {
         throw;
       }
     }
-    return {block, block, &release, c10::kCPU};
+    return {block, block, &release, source_.device(index)};
   }
 
   bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) override {
@@ -341,7 +336,7 @@ class HostBackedAllocator final : public CachingAllocator {
   DeviceMemory& memory(c10::DeviceIndex index) {
     auto& slot = devices_.at(index);
     if (slot.load() == nullptr) {
-      slot.store(new DeviceMemory(index));
+      slot.store(new DeviceMemory(index, source_));
     }
     return *slot.load();
   }
@@ -387,17 +382,19 @@ class HostBackedAllocator final : public CachingAllocator {
     return device.stats();
   }
 
-  std::mutex& mutex_ = fork_safe_mutex<HostBackedAllocator>();
+  MemorySource source_;
+  std::mutex& mutex_ = fork_safe_mutex<AccountingAllocator>();
   std::array<std::atomic<DeviceMemory*>, kMaxDevices> devices_{};
   HistorySettings history_;
   bool recording_ = false;
 };
 
+AccountingAllocator* instance = nullptr;
+
 }  // namespace
 
-CachingAllocator& caching_allocator() {
-  static auto* const instance = new HostBackedAllocator();
-  return *instance;
-}
+void start_caching_allocator(MemorySource source) { instance = new AccountingAllocator(source); }
+
+CachingAllocator& caching_allocator() { return *instance; }
 
 }  // namespace torch_npu

@@ -1,13 +1,14 @@
-// Device memory on the host: arenas per device, the chip's capacity, and statistics.
+// The accounts of device memory: the chip's capacity, statistics and history, over a heap for each device.
 #pragma once
 
 #include "runtime/allocator.h"
+#include "runtime/heap.h"
 
 namespace torch_npu {
 
 class CachingAllocator : public Allocator {
  public:
-  // Memory for a kernel, labelled as the CPU's. It is reserved, but not counted as allocated until adopted.
+  // Memory for a kernel, labelled as the engine's. It is reserved, but not counted as allocated until adopted.
   virtual c10::DataPtr workspace(c10::DeviceIndex index, size_t bytes) = 0;
   virtual bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) = 0;
 
@@ -15,6 +16,14 @@ class CachingAllocator : public Allocator {
   virtual bool try_free(void* block) = 0;
 };
 
+// What an engine gives the allocator.
+struct MemorySource {
+  std::unique_ptr<Heap> (*make_heap)(c10::DeviceIndex index, size_t capacity);
+  c10::Device (*device)(c10::DeviceIndex index);
+};
+
+// Once, as the engine starts.
+void start_caching_allocator(MemorySource source);
 CachingAllocator& caching_allocator();
 
 }  // namespace torch_npu

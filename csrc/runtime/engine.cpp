@@ -6,23 +6,13 @@
 
 #include "runtime/allocator_settings.h"
 #include "runtime/chip.h"
-#include "runtime/cpu_engine.h"
 #include "runtime/device.h"
-#include "runtime/settings.h"
 
 namespace torch_npu {
 namespace {
 
 std::atomic<EngineState> state{EngineState::kNotStarted};
-
-Engine* make_engine() {
-  const std::string name = read_setting("TORCH_NPU_ENGINE").value_or("cpu");
-  const std::string folded = fold_setting(name);
-  TORCH_CHECK_NOT_IMPLEMENTED(folded != "cuda" && folded != "meta", "TORCH_NPU_ENGINE: the ", folded,
-                              " engine is not implemented; only cpu is");
-  TORCH_CHECK_VALUE(folded == "cpu", "TORCH_NPU_ENGINE: expected cpu, but got '", name, "'");
-  return make_cpu_engine();
-}
+Engine* (*make_engine)() = nullptr;
 
 // Every setting is read before anything is made, so that a bad one can be corrected.
 Engine* start_engine() {
@@ -37,6 +27,8 @@ Engine* start_engine() {
 }
 
 }  // namespace
+
+void set_engine_factory(Engine* (*make)()) { make_engine = make; }
 
 Engine& engine() {
   // Never destroyed: tensors are still freed while the process exits.

@@ -2,10 +2,26 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/util/FunctionRef.h>
 
 #include "runtime/allocator.h"
 
+namespace c10 {
+struct IValue;
+class OperatorHandle;
+}  // namespace c10
+
 namespace torch_npu {
+
+struct Plan;
+
+// One operator, with aliases for arguments. `kernel` replaces those on a stack by the results of the backend `key`.
+struct EngineCall {
+  const c10::OperatorHandle& op;
+  const Plan& plan;
+  std::vector<c10::IValue>& stack;
+  c10::function_ref<void(std::vector<c10::IValue>& stack, c10::DispatchKey key)> kernel;
+};
 
 class Engine {
  public:
@@ -25,12 +41,18 @@ class Engine {
   virtual c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept = 0;
   virtual c10::DeviceIndex workspace_device() const noexcept = 0;
 
-  // Turns the engine memory `data` into allocated memory of npu:`index` without a copy, if it is workspace there.
-  virtual bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) = 0;
+  // Turns `bytes` of engine memory into allocated memory of npu:`index` without a copy, if it is workspace there.
+  virtual bool try_adopt(c10::DataPtr& data, size_t bytes, c10::DeviceIndex index) = 0;
 
-  // An engine generator whose samples are a function of `seed` and `offset` alone.
-  virtual at::Generator generator(uint64_t seed, uint64_t offset) const = 0;
+  // An engine generator for npu:`index`, whose samples are a function of `seed` and `offset` alone.
+  virtual at::Generator generator(c10::DeviceIndex index, uint64_t seed, uint64_t offset) const = 0;
+
+  // Needs a WorkspaceScope.
+  virtual void run(const EngineCall& call) { call.kernel(call.stack, dispatch_key()); }
 };
+
+// The bindings set this when they load. It makes the engine that the settings name, or throws.
+void set_engine_factory(Engine* (*make)());
 
 // The engine named by TORCH_NPU_ENGINE. The first call that succeeds starts the device, and fixes all settings.
 Engine& engine();

@@ -91,7 +91,7 @@ at::Generator next_engine_generator(const at::Generator& generator) {
   const uint64_t offset = impl->get_offset();
   impl->set_offset(offset + kOffsetStep);
   lock.unlock();
-  return engine().generator(seed, offset);
+  return engine().generator(impl->device().index(), seed, offset);
 }
 
 }  // namespace torch_npu

@@ -1,12 +1,13 @@
-#include "runtime/cpu_engine.h"
-
+// Keeps npu memory on the host and runs PyTorch's CPU kernels.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <limits>
 
+#include "engines/engines.h"
 #include "runtime/caching_allocator.h"
+#include "runtime/host_memory.h"
 
 namespace torch_npu {
 namespace {
@@ -38,9 +39,26 @@ class RoutingAllocator final : public c10::Allocator {
   static inline c10::Allocator* stock = nullptr;
 };
 
+class HostHeap final : public ArenaHeap {
+ public:
+  explicit HostHeap(size_t capacity) : ArenaHeap(capacity, Arena::Backing::kHost) {}
+
+  std::string shortage() const override {
+    return c10::str("The chip has room for this, but the host, where npu memory lives, does not. It has ",
+                    c10::CachingAllocator::format_size(available_host_memory()),
+                    " available, less any npu memory not yet written.");
+  }
+};
+
 class CpuEngine final : public Engine {
  public:
-  CpuEngine() { c10::SetCPUAllocator(&routing_, std::numeric_limits<uint8_t>::max()); }
+  CpuEngine() {
+    start_caching_allocator({[](c10::DeviceIndex, size_t capacity) -> std::unique_ptr<Heap> {
+                               return std::make_unique<HostHeap>(capacity);
+                             },
+                             [](c10::DeviceIndex) { return c10::Device(c10::kCPU); }});
+    c10::SetCPUAllocator(&routing_, std::numeric_limits<uint8_t>::max());
+  }
 
   const char* name() const override { return "cpu"; }
   c10::DispatchKey dispatch_key() const override { return c10::DispatchKey::CPU; }
@@ -53,24 +71,12 @@ class CpuEngine final : public Engine {
 
   c10::DeviceIndex workspace_device() const noexcept override { return serving; }
 
-  bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) override {
+  bool try_adopt(c10::DataPtr& data, size_t /*bytes*/, c10::DeviceIndex index) override {
     return caching_allocator().try_adopt(data, index);
   }
 
-  // Seeding a Mersenne twister keeps 32 bits, so two of some 65,000 operators would draw the same samples.
-  // Its whole state is filled from Philox instead.
-  at::Generator generator(uint64_t seed, uint64_t offset) const override {
-    at::Philox4_32 philox(seed, /*subsequence=*/offset);
-    auto generator = at::make_generator<at::CPUGeneratorImpl>(seed);
-    auto* impl = generator.get<at::CPUGeneratorImpl>();
-    at::mt19937 twister = impl->engine();
-    at::mt19937_data_pod data = twister.data();
-    for (uint32_t& word : data.state_) {
-      word = philox();
-    }
-    twister.set_data(data);
-    impl->set_engine(twister);
-    return generator;
+  at::Generator generator(c10::DeviceIndex /*index*/, uint64_t seed, uint64_t offset) const override {
+    return cpu_generator(seed, offset);
   }
 
  private:
@@ -78,6 +84,22 @@ class CpuEngine final : public Engine {
 };
 
 }  // namespace
+
+// Seeding a Mersenne twister keeps 32 bits, so two of some 65,000 operators would draw the same samples.
+// Its whole state is filled from Philox instead.
+at::Generator cpu_generator(uint64_t seed, uint64_t offset) {
+  at::Philox4_32 philox(seed, /*subsequence=*/offset);
+  auto generator = at::make_generator<at::CPUGeneratorImpl>(seed);
+  auto* impl = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 twister = impl->engine();
+  at::mt19937_data_pod data = twister.data();
+  for (uint32_t& word : data.state_) {
+    word = philox();
+  }
+  twister.set_data(data);
+  impl->set_engine(twister);
+  return generator;
+}
 
 Engine* make_cpu_engine() { return new CpuEngine(); }
 

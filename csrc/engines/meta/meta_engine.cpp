@@ -1,0 +1,9 @@
+#include "engines/engines.h"
+
+namespace torch_npu {
+
+Engine* make_meta_engine() {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "TORCH_NPU_ENGINE: the meta engine is not implemented");
+}
+
+}  // namespace torch_npu

@@ -1,0 +1,9 @@
+"""The CPU engine communicates through Gloo."""
+
+from datetime import timedelta
+
+from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Store
+
+
+def connect(store: Store, rank: int, size: int, timeout: timedelta) -> Backend:
+    return ProcessGroupGloo(store, rank, size, timeout=timeout)
