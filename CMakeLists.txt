@@ -2,7 +2,14 @@ cmake_minimum_required(VERSION 3.22)
 project(torch_npu LANGUAGES CXX)
 
 set(NPU_SANITIZE "" CACHE STRING "What to build with AddressSanitizer and UBSan: all or kernels")
+set(NPU_CUDA OFF CACHE STRING "Whether to build the CUDA engine: OFF, ON, or simulated to test it without a GPU")
 option(NPU_WERROR "Treat compiler warnings as errors" OFF)
+
+string(STRIP "${NPU_CUDA}" cuda_mode)
+string(TOLOWER "${cuda_mode}" cuda_mode)
+if(NOT cuda_mode MATCHES "^(|0|off|no|false|1|on|yes|true|simulated)$")
+  message(FATAL_ERROR "NPU_CUDA: expected OFF, ON or simulated, but got '${NPU_CUDA}'")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,14 +31,14 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/Torch.cmake)
 
 include_directories(csrc)
-add_compile_options(-Wall -Wextra $<$<BOOL:${NPU_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NPU_WERROR}>:-Werror>>")
 if(NPU_SANITIZE)
   # Instrumented code sets off -Wmaybe-uninitialized in std::optional.
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1
       -Wno-maybe-uninitialized)
   add_link_options(-fsanitize=address,undefined)
   if(NPU_SANITIZE STREQUAL "all")
-    add_compile_options(${sanitizers})
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
   elseif(NPU_SANITIZE STREQUAL "kernels")
     # The arena poisons what kernels must not touch. Other files keep their flags, so ccache already has them.
     set_source_files_properties(csrc/runtime/arena.cpp PROPERTIES COMPILE_OPTIONS "${sanitizers}"
@@ -55,6 +62,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT NPU_SANITIZE STREQUAL "all")
   target_link_options(_C PRIVATE -flto=auto)
 endif()
 include(cmake/Kernels.cmake)
+if(cuda_mode)
+  include(cmake/Cuda.cmake)
+endif()
 
 install(TARGETS _C DESTINATION torch_npu)
 file(CONFIGURE OUTPUT _build_info.py
