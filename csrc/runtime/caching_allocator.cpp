@@ -76,6 +76,8 @@ class DeviceMemory {
     return block.bytes;
   }
 
+  size_t size_of(void* address) const { return blocks_.at(address).bytes; }
+
   // 0 for workspace.
   size_t counted_bytes(void* address) const {
     const Block& block = blocks_.at(address);
@@ -233,7 +235,13 @@ class AccountingAllocator final : public CachingAllocator {
       if (!device.contains(data.get())) {
         return false;
       }
-      const size_t bytes = device.count_as_allocated(data.get());
+      size_t bytes = 0;
+      try {
+        bytes = device.count_as_allocated(data.get());
+      } catch (const c10::OutOfMemoryError&) {
+        announce_failure(lock, index, device.size_of(data.get()));
+        throw;
+      }
       if (recording_) {
         MemoryContext context = gather(lock, HistorySettings::Stacks::kBlocks);
         device.record(history_, MemoryEvent::Action::kAllocate, address_of(data.get()), bytes, std::move(context));
@@ -368,8 +376,15 @@ class AccountingAllocator final : public CachingAllocator {
 
   // It has no stack, since the exception has one and a kernel's worker thread must not wait for the interpreter.
   void record_failure(c10::DeviceIndex index, size_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     memory(index).record(history_, MemoryEvent::Action::kOutOfMemory, memory(index).available(), bytes, nullptr);
+    announce_failure(lock, index, bytes);
+  }
+
+  void announce_failure(std::unique_lock<std::mutex>& lock, c10::DeviceIndex index, size_t bytes) {
+    const size_t available = memory(index).available();
+    lock.unlock();
+    stream_listener()->out_of_memory(bytes, available, index);
   }
 
   DeviceStats& reset(c10::DeviceIndex index, void (c10::CachingAllocator::Stat::*how)()) {

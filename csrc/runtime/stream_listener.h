@@ -11,6 +11,7 @@ namespace torch_npu {
 using Progress = std::vector<uint64_t>;
 
 // It is called from any thread, with no lock of the runtime held. This base ignores everything.
+// check/memory_profile.cpp passes each call on, so a new one belongs there too.
 class StreamListener {
  public:
   virtual ~StreamListener() = default;
@@ -23,6 +24,8 @@ class StreamListener {
 
   virtual void allocated(const void* /*block*/, size_t /*bytes*/, c10::DeviceIndex /*index*/) {}
   virtual void freed(const void* /*block*/) {}
+  // Before the error is thrown. If `bytes` are within `available`, the engine ran out and the chip would not have.
+  virtual void out_of_memory(size_t /*bytes*/, size_t /*available*/, c10::DeviceIndex /*index*/) {}
   virtual void pinned_freed(const void* /*block*/, size_t /*bytes*/) {}
 
   // record_stream, or erase_stream for false.
