@@ -1,9 +1,11 @@
 // The checker's part of torch_npu._C.
 #include "check/checker.h"
+#include "check/memory_profile.h"
 #include "check/operator_rules.h"
 #include "check/races.h"
 #include "python/bind.h"
 #include "python/sites.h"
+#include "runtime/device.h"
 
 namespace torch_npu {
 namespace {
@@ -47,6 +49,44 @@ py::list list_findings() {
   return findings;
 }
 
+py::dict describe(const check::Origin& origin) {
+  const check::Place place = check::place_of(origin.site);
+  py::dict fields("file"_a = place.file, "line"_a = place.line, "backward"_a = origin.backward);
+  if (origin.library.code != nullptr && origin.library != origin.site) {
+    const check::Place library = check::place_of(origin.library);
+    fields["library_file"] = library.file;
+    fields["library_line"] = library.line;
+  }
+  return fields;
+}
+
+py::dict describe(const check::MemoryMoment& moment) {
+  py::list holdings;
+  for (const check::Holding& held : moment.holdings) {
+    holdings.append(py::make_tuple(held.origin, held.bytes, held.blocks));
+  }
+  return py::dict("allocation"_a = moment.allocation, "bytes"_a = moment.bytes, "holdings"_a = holdings);
+}
+
+py::dict describe(const check::MemoryProfile& profile) {
+  const auto describe_all = [](const auto& items) {
+    py::list described;
+    for (const auto& item : items) {
+      described.append(describe(item));
+    }
+    return described;
+  };
+  py::dict fields("origins"_a = describe_all(profile.origins), "allocations"_a = profile.allocations,
+                  "peak"_a = describe(profile.peak), "timeline"_a = describe_all(profile.timeline),
+                  "stretch"_a = profile.stretch);
+  if (const std::optional<check::Shortage>& last = profile.last_shortage) {
+    fields["shortage"] = py::dict(
+        "moment"_a = describe(last->moment), "origin"_a = last->origin, "requested_bytes"_a = last->requested_bytes,
+        "available_bytes"_a = last->available_bytes, "fraction"_a = last->fraction, "count"_a = last->count);
+  }
+  return fields;
+}
+
 }  // namespace
 
 void bind_check(py::module_& m) {
@@ -68,6 +108,8 @@ void bind_check(py::module_& m) {
     check::clear_findings();
     check::assume_idle();
   });
+  bind(m, "_start_memory_profile", [] { check::start_memory_profile(&find_library_site); });
+  bind(m, "_memory_profile", [](int64_t index) { return describe(check::memory_profile(resolve_device(index))); });
   bind(m, "_rules", [] { return list_rules(); });
   bind(m, "_rule_problems", [] { return check::rule_problems(); });
   bind(m, "_rule_covers", [](const std::string& pattern, const std::string& name) {

@@ -18,7 +18,7 @@ namespace {
 
 namespace py = pybind11;
 
-enum class Author : int8_t { kUser, kLibrary, kTorch };
+enum class Author : int8_t { kUser, kLibrary, kTorchLibrary, kTorch };
 
 PyObject* classifier = nullptr;
 
@@ -35,6 +35,8 @@ Author author_of(PyCodeObject* code) {
   known.emplace(code, author);
   return author;
 }
+
+PyThreadState* this_thread() { return Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr; }
 
 // Calls visit(code, byte offset) from the innermost frame outwards, until it returns true.
 template <class Visit>
@@ -76,7 +78,7 @@ void walk_frames(PyThreadState* thread, const Visit& visit) {
 void set_code_classifier(PyObject* classify) { classifier = Py_NewRef(classify); }
 
 check::Site find_site(bool only_users) {
-  PyThreadState* thread = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+  PyThreadState* thread = this_thread();
   check::Site best;
   Author limit = only_users ? Author::kUser : Author::kTorch;
   if (thread != nullptr) {
@@ -90,6 +92,20 @@ check::Site find_site(bool only_users) {
     });
   }
   return best;
+}
+
+check::Site find_library_site() {
+  check::Site found;
+  if (PyThreadState* thread = this_thread()) {
+    walk_frames(thread, [&](PyCodeObject* code, int offset) {
+      const Author author = author_of(code);
+      if (author == Author::kLibrary || author == Author::kTorchLibrary) {
+        found = {code, offset};
+      }
+      return author != Author::kTorch;
+    });
+  }
+  return found;
 }
 
 check::Place find_place(check::Site site) {

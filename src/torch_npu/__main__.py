@@ -42,7 +42,9 @@ def main() -> None:
     parser.set_defaults(run=_show_device, parser=parser)
     commands = parser.add_subparsers(title="commands")
 
-    summary = "run a program to its end, and report what an Ascend chip would refuse, race on or be slow at"
+    summary = (
+        "run a program, and report whether it fits an Ascend chip and what that would refuse, race on or be slow at"
+    )
     check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
     check.set_defaults(run=_commands.check, parser=check)
     _commands.add_check_arguments(check)

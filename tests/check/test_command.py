@@ -1,12 +1,8 @@
 """`python -m torch_npu check` and `rules`."""
 
 import json
-import sys
-import textwrap
 
 import pytest
-
-from torch_npu.__main__ import main
 
 FAULTY = """\
 import sys, torch
@@ -21,24 +17,6 @@ with torch.npu.stream(torch.npu.Stream()):
     x + 1  # \x1b[2J
 print("the end")
 """
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capfd):
-    """The exit status and the output, for a program that is saved as `name`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TORCH_NPU_CHECK", "error")
-
-    def run(*arguments, program="", name="script.py"):
-        (tmp_path / name).write_text(textwrap.dedent(program))
-        monkeypatch.setattr(sys, "argv", ["torch_npu", *arguments])
-        try:
-            status = main() or 0
-        except SystemExit as stop:
-            status = stop.code
-        return status, "".join(capfd.readouterr())
-
-    return run
 
 
 def test_reports(command, tmp_path):
@@ -84,12 +62,36 @@ def test_findings_of_child_processes_and_before_a_crash_are_kept(command):
     status, output = command("check", "script.py", program=program)
     assert status == 137
     assert "refused [dtype], 2 calls" in output and "ended with status 137" in output
+    assert "No verdict.\n  A process was cut short" in output
 
 
 def test_a_program_that_never_uses_the_device(command):
     status, output = command("check", "script.py", program="raise SystemExit(3)")
     assert status == 3
     assert "No findings." in output and "No device memory" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "devices", "expected"),
+    [
+        (["--world-size=64"], " ", "meta 0 64 0 8 0 8"),
+        (["--world-size=64", "--rank=43"], " ", "meta 43 64 3 8 5 8"),
+        (["--world-size=12", "--rank=9"], " ", "meta 9 12 1 4 1 2"),
+        (["--world-size=3", "--rank=2"], " ", "meta 2 3 2 3 0 1"),
+        (["--world-size=64", "--rank=43"], "2", "meta 43 64 1 2 21 32"),
+    ],
+)
+def test_a_rank_gets_the_variables_of_torchrun(command, monkeypatch, options, devices, expected):
+    monkeypatch.setenv("TORCH_NPU_DEVICE_COUNT", devices)
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    program = """
+        import os
+        names = "TORCH_NPU_ENGINE RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE"
+        print(*(os.environ[name] for name in [*names.split(), "MASTER_ADDR", "MASTER_PORT"]))
+    """
+    status, output = command("check", "--dry-run", *options, "script.py", program=program)
+    assert status == 0 and output.startswith(f"{expected} 127.0.0.1 0\n")
+    assert "as rank {} of {}\nDry run. No values were computed".format(*expected.split()[1:3]) in output
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,17 @@ def test_a_program_that_never_uses_the_device(command):
         (["--json", ".", "script.py"], "cannot write"),
         (["--json", "same", "--sarif", "./same", "script.py"], "different files"),
         (["--json", "script.py", "-m", "other"], "name of a report"),
+        (["--html", "absent/report", "script.py"], "cannot write"),
+        (["--html", "script.py/report", "script.py"], "cannot write"),
+        (["--html", "same", "--json", "same", "script.py"], "different files"),
+        (["--html", "script.py", "-m", "other"], "name of a report"),
+        (["--world-size", "8", "script.py"], "needs --dry-run"),
+        (["--dry-run", "--rank", "0", "script.py"], "needs --world-size"),
+        (["--dry-run", "--world-size", "0", "script.py"], "expected 1 to 131072, but got 0"),
+        (["--dry-run", "--world-size", "10000000000", "script.py"], "expected 1 to 131072"),
+        (["--dry-run", "--world-size", "2.5", "script.py"], "invalid int"),
+        (["--dry-run", "--world-size", "8", "--rank", "8", "script.py"], "expected 0 to 7, but got 8"),
+        (["--dry-run", "--world-size", "8", "--rank", "-1", "script.py"], "expected 0 to 7, but got -1"),
     ],
 )
 def test_bad_arguments_stop_it_before_the_run(command, tmp_path, arguments, complaint):

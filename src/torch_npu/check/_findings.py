@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
-import linecache
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch_npu import _C
+from torch_npu.check._text import counted, printable, quoted
 
-KINDS = ("refused", "race", "slow", "differs")
+ASSUMED = "assumed"
+KINDS = ("refused", "race", "slow", "differs", ASSUMED)
+ABOUT_ASSUMPTIONS = (
+    "These lines needed values that were never computed. With real ones, the program may go another way."
+)
 
 
 class CheckWarning(UserWarning):
@@ -55,24 +58,34 @@ def merged(many: Iterable[Finding]) -> list[Finding]:
     return [by_key[key] for key in sorted(by_key)]
 
 
-def short_path(file: str) -> str:
-    return file.removeprefix(os.path.join(os.getcwd(), ""))
+def split(many: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """What was found about the chip, and what a dry run had to assume."""
+    return [each for each in many if each.kind != ASSUMED], [each for each in many if each.kind == ASSUMED]
 
 
-def _printable(text: str) -> str:
-    """File names, source lines and arguments must not be able to steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def by_line(ordered: Sequence[Finding]) -> list[tuple[str, int, list[Finding]]]:
+    groups = itertools.groupby(ordered, lambda found: (found.file, found.line))
+    return [(file, line, list(group)) for (file, line), group in groups]
+
+
+def totals(found: Sequence[Finding]) -> str:
+    counts = Counter(each.kind for each in found)
+    return ", ".join(f"{counts[kind]} {kind}" for kind in KINDS if kind != ASSUMED)
+
+
+def _listed(ordered: Sequence[Finding]) -> Iterator[str]:
+    for file, line, group in by_line(ordered):
+        yield quoted(file, line)
+        for found in group:
+            yield f"  {found.kind} [{found.rule}], {counted(found.count, 'call')}: {found.message}"
+        yield ""
 
 
 def as_lines(ordered: Sequence[Finding]) -> list[str]:
-    """A report grouped by source line, which ends with the totals."""
-    lines = []
-    for (file, line), group in itertools.groupby(ordered, lambda found: (found.file, found.line)):
-        lines += [f"{short_path(file)}:{line}: {linecache.getline(file, line).strip()}"]
-        for found in group:
-            calls = "1 call" if found.count == 1 else f"{found.count} calls"
-            lines += [f"  {found.kind} [{found.rule}], {calls}: {found.message}"]
-        lines += [""]
-    totals = Counter(found.kind for found in ordered)
-    lines += ["Findings: " + ", ".join(f"{totals[kind]} {kind}" for kind in KINDS) if ordered else "No findings."]
-    return [_printable(line) for line in lines]
+    """A report grouped by source line: any assumptions, then the findings and their totals."""
+    found, assumed = split(ordered)
+    lines = [f"Assumptions. {ABOUT_ASSUMPTIONS}", "", *_listed(assumed)] if assumed else []
+    if assumed and found:
+        lines += ["Findings:", ""]
+    lines += [*_listed(found), f"Findings: {totals(found)}" if found else "No findings."]
+    return [printable(line) for line in lines]

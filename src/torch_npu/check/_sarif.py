@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from torch_npu.check._findings import Finding, short_path
+from torch_npu.check._findings import ASSUMED, Finding
+from torch_npu.check._text import short_path
 from torch_npu.version import __version__
 
 
@@ -23,7 +24,7 @@ def _location(file: str, line: int) -> dict[str, Any]:
 def _result(found: Finding) -> dict[str, Any]:
     result = {
         "ruleId": found.rule,
-        "level": "error" if found.is_error else "warning",
+        "level": "error" if found.is_error else "note" if found.kind == ASSUMED else "warning",
         "message": _message(found.message),
         "locations": [_location(found.file, found.line)],
         "occurrenceCount": found.count,
