@@ -15,6 +15,18 @@ import torch_npu
 # torchvision does not import beside the pinned CPU build of torch. `make test-vision` runs this file.
 collect_ignore = [] if importlib.util.find_spec("torchvision") else ["ops/test_roi_align_torchvision.py"]
 
+ENGINE = torch_npu._C._chosen_engine()
+SIMULATED = hasattr(torch.ops.simulated_gpu, "take_launches")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_engine(reason): about the CPU engine itself, and skipped on the others")
+
+
+def pytest_runtest_setup(item):
+    if ENGINE != "cpu" and (marker := item.get_closest_marker("cpu_engine")):
+        pytest.skip(f"only on the CPU engine: {marker.args[0]}")
+
 
 @pytest.fixture(autouse=True)
 def _clean_state():
@@ -22,6 +34,8 @@ def _clean_state():
     yield
     torch_npu.npu.config.allow_internal_format = False
     torch_npu.npu.set_device(0)
+    if SIMULATED:
+        assert not torch.ops.simulated_gpu.take_assertions(), "a real GPU would be unusable for the rest of the run"
 
 
 @pytest.fixture
@@ -40,11 +54,12 @@ def widened_products(monkeypatch):
 
 @pytest.fixture
 def run_python(tmp_path):
-    """Runs a program in a fresh process with only the given settings, and returns what it printed."""
+    """Runs a program in a fresh process with only the engine and the given settings, and returns what it printed."""
 
     def run(program, **settings):
         ours = ("TORCH_NPU_", "ASCEND_", "LOCAL_WORLD_SIZE")
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)} | settings
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+        environment |= ({} if ENGINE == "cpu" else {"TORCH_NPU_ENGINE": ENGINE}) | settings
         command = [sys.executable, "-c", textwrap.dedent(program)]
         done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr

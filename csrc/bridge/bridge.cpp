@@ -10,6 +10,7 @@
 #include "formats/storage.h"
 #include "runtime/device.h"
 #include "runtime/generator.h"
+#include "runtime/queues.h"
 
 namespace torch_npu {
 namespace {
@@ -33,8 +34,10 @@ c10::DeviceIndex find_device(const Plan& plan, const c10::IValue* arguments) {
   return resolve_device(-1);
 }
 
-// Done before aliasing, after which npu and CPU tensors look alike.
-void check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue* arguments, c10::Device device) {
+// Done before aliasing, after which npu and CPU tensors look alike. Returns a bit for each other npu device.
+uint64_t check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue* arguments,
+                       c10::Device device) {
+  uint64_t others = 0;
   for (const Plan::Argument& argument : plan.arguments) {
     const auto name = [&] { return op.schema().arguments()[argument.position].name(); };
     for_each_tensor(arguments[argument.position], [&](const at::Tensor& tensor) {
@@ -43,6 +46,9 @@ void check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::I
                   "Expected all tensors to be on the same device, but found at least two devices, ", device, " and ",
                   tensor.device(), "! Expected NPU tensor on ", device, " for argument '", name(), "' of ",
                   op.operator_name());
+      if (argument.any_device && tensor.is_privateuseone() && tensor.device() != device) {
+        others |= uint64_t{1} << static_cast<unsigned>(tensor.device().index());
+      }
       // A tensor can outlive its memory: FSDP resizes storages to zero.
       if (tensor.is_privateuseone() && plan.reads_memory && !tensor._is_zerotensor() &&
           tensor.key_set().has(c10::DispatchKey::Dense)) {
@@ -53,6 +59,7 @@ void check_tensors(const c10::OperatorHandle& op, const Plan& plan, const c10::I
       }
     });
   }
+  return others;
 }
 
 void alias_arguments(const Plan& plan, c10::IValue* arguments, c10::DeviceIndex index, Aliases& aliases) {
@@ -122,9 +129,10 @@ void call_kernel(const c10::OperatorHandle& op, const Plan& plan, Stack& stack, 
 void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   c10::IValue* arguments = stack.data() + (stack.size() - plan.argument_count);
   const c10::DeviceIndex index = find_device(plan, arguments);
-  check_tensors(op, plan, arguments, {kNpu, index});
+  const uint64_t others = check_tensors(op, plan, arguments, {kNpu, index});
 
   const EngineScope scope(index);
+  const auto meeting = others != 0 ? std::make_unique<QueueMeeting>(index, others) : nullptr;
   Aliases aliases(index);
   alias_arguments(plan, arguments, index, aliases);
   const auto kernel = [&](Stack& values, c10::DispatchKey key) {
@@ -141,6 +149,9 @@ void cross(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
     throw;
   }
   aliases.write_back();
+  if (meeting) {
+    meeting->finish();
+  }
 
   for (size_t i = 0; i < plan.result_count; ++i) {
     // A result that is one of the arguments is on the host if that argument was, as in a copy to the CPU.

@@ -18,9 +18,10 @@ c10::DataPtr borrow_memory(const c10::Storage& npu) {
           engine().device(npu.device().index())};
 }
 
-// `count` bytes of an engine storage from `first`, as a flat tensor.
+// `count` bytes of an engine storage from `first`, as a flat tensor. A kernel may leave a result on the host.
 at::Tensor bytes_of(c10::Storage storage, size_t count, size_t first = 0) {
-  at::Tensor bytes = make_tensor(std::move(storage), engine().dispatch_key(), caffe2::TypeMeta::Make<uint8_t>());
+  const c10::DispatchKey key = storage.device_type() == c10::kCPU ? c10::DispatchKey::CPU : engine().dispatch_key();
+  at::Tensor bytes = make_tensor(std::move(storage), key, caffe2::TypeMeta::Make<uint8_t>());
   bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(count)});
   bytes.unsafeGetTensorImpl()->set_storage_offset(static_cast<int64_t>(first));
   return bytes;

@@ -8,6 +8,7 @@
 
 #include "bridge/bridge.h"
 #include "bridge/compound/kernels.h"
+#include "runtime/engine.h"
 
 namespace torch_npu {
 namespace {
@@ -105,8 +106,10 @@ bool needs_kernel(const c10::OperatorHandle& op, const Kind& kind) {
 
 // The fallbacks catch other libraries' operators, such as torchvision's, whenever they are loaded.
 void dense_fallback(const c10::OperatorHandle& op, Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(DispatchKey::CPU), "The operator '", op.operator_name(),
-                              "' is not implemented on npu");
+  const bool runs =
+      op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+      (!op.operator_name().name.starts_with("aten::") && op.hasKernelForDispatchKey(engine().dispatch_key()));
+  TORCH_CHECK_NOT_IMPLEMENTED(runs, "The operator '", op.operator_name(), "' is not implemented on npu");
   run_on_engine(op, Plan(op), *stack);
 }
 

@@ -20,6 +20,7 @@
 #include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/generator.h"
+#include "runtime/precision.h"
 #include "runtime/stream.h"
 #include "runtime/warning.h"
 
@@ -57,6 +58,10 @@ void bind_device(py::module_& m) {
   bind(m, "_chosen_engine", [] { return chosen_engine(); });
   bind(m, "_has_cuda_kernels", [] { return kernels::has_cuda_kernels(); });
   bind(m, "_allow_internal_formats", [](bool allow) { allow_internal_formats(allow); });
+  bind(m, "_allow_hf32", [](bool in_matmul, bool in_convolution) {
+    matmul_allows_hf32 = in_matmul;
+    convolution_allows_hf32 = in_convolution;
+  });
   bind(m, "_default_generators", [] {
     py::list generators;
     for (c10::DeviceIndex index = 0; index < kMaxDevices; ++index) {
@@ -87,8 +92,15 @@ void bind_streams(py::module_& m) {
   bind(m, "_stream_with_handle", [](uintptr_t handle) { return stream_with_handle(handle); });
   bind(m, "_sync_launch_stream",
        [](int64_t index) { return next_stream(resolve_device(index), StreamPool::kSyncLaunch); });
-  bind(m, "_elapsed_time",
-       [](py::handle start, py::handle end) { return unpack_event(start).elapsedTime(unpack_event(end)); });
+  bind(m, "_elapsed_time", [](py::handle start, py::handle end) {
+    const c10::Event& first = unpack_event(start);
+    const c10::Event& last = unpack_event(end);
+    // The chip waits for both, where PyTorch would refuse one that has not been reached.
+    const py::gil_scoped_release unlocked;
+    first.synchronize();
+    last.synchronize();
+    return first.elapsedTime(last);
+  });
   bind(m, "_recorded_time", [](py::handle event) {
     const auto* state = static_cast<const EventState*>(unpack_event(event).eventId());
     TORCH_CHECK(state != nullptr, "recorded_time: expected an event that has been recorded");

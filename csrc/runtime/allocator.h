@@ -59,6 +59,9 @@ class Allocator : public c10::DeviceAllocator {
   // The peak of allocated bytes over the life of the process, which no reset of the statistics touches.
   virtual size_t highest_allocated(c10::DeviceIndex index) = 0;
 
+  // Once freed, the memory is not reused before the stream's queue has done the work that it had by then.
+  virtual void hold(const c10::DataPtr& data, c10::Stream stream) = 0;
+
   virtual void record_history(const HistorySettings& settings) = 0;
   virtual MemorySnapshot snapshot(c10::DeviceIndex index) = 0;
 };

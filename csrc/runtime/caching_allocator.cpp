@@ -42,14 +42,14 @@ class DeviceMemory {
   }
 
   bool contains(const void* block) const { return heap_->contains(block); }
+  bool has_block(void* address) const { return blocks_.count(address) > 0; }
+  Heap& heap() const { return *heap_; }
 
   // `make_room` empties the caches of all devices, which share the engine's memory.
   template <class MakeRoom>
   void* allocate(size_t bytes, MakeRoom make_room) {
     // Workspace is not held against the capacity, but no single request may exceed what is left of it.
-    if (bytes > available()) {
-      fail(bytes, "");
-    }
+    check_room(bytes);
     void* block = heap_->allocate(bytes);
     if (block == nullptr) {
       ++stats_.num_alloc_retries;
@@ -57,19 +57,25 @@ class DeviceMemory {
       block = heap_->allocate(bytes);
     }
     if (block == nullptr) {
-      fail(bytes, " " + heap_->shortage());
+      refuse(bytes);
     }
     update_reserved(is_small_block(bytes));
     blocks_.emplace(block, Block{bytes, false});
     return block;
   }
 
+  // Makes it workspace.
+  void take(c10::DataPtr&& data, size_t bytes) {
+    blocks_.emplace(data.get(), Block{bytes, false});
+    heap_->take(std::move(data), bytes);
+  }
+
+  [[noreturn]] void refuse(size_t bytes) { fail(bytes, bytes > available() ? "" : " " + heap_->shortage()); }
+
   // Returns the size of the block.
   size_t count_as_allocated(void* address) {
     Block& block = blocks_.at(address);
-    if (block.bytes > available()) {
-      fail(block.bytes, "");
-    }
+    check_room(block.bytes);
     block.counted = true;
     account(block.bytes, 1);
     highest_ = std::max(highest_, allocated());
@@ -146,7 +152,19 @@ class DeviceMemory {
 
   size_t highest() const { return highest_; }
   size_t capacity() const { return capacity_; }
-  size_t reserved() const { return heap_->reserved(true).bytes + heap_->reserved(false).bytes; }
+  size_t reserved() const { return full_stats().reserved_bytes[static_cast<size_t>(StatType::AGGREGATE)].current; }
+
+  DeviceStats full_stats() const {
+    DeviceStats stats = stats_;
+    heap_->complete(stats);
+    return stats;
+  }
+
+  // The engine's cache is left out where it is not this device's alone.
+  size_t free_bytes() const {
+    const size_t used = std::max(allocated(), heap_->reserved(true).bytes + heap_->reserved(false).bytes);
+    return std::min(capacity_ - std::min(used, capacity_), heap_->room());
+  }
 
  private:
   struct Block {
@@ -155,6 +173,12 @@ class DeviceMemory {
   };
 
   size_t allocated() const { return stats_.allocated_bytes[static_cast<size_t>(StatType::AGGREGATE)].current; }
+
+  void check_room(size_t bytes) {
+    if (bytes > available()) {
+      refuse(bytes);
+    }
+  }
 
   [[gnu::flatten]] void account(size_t bytes, int64_t sign) {
     const bool small = is_small_block(bytes);
@@ -232,7 +256,7 @@ class AccountingAllocator final : public CachingAllocator {
     if (data) {
       std::unique_lock lock(mutex_);
       DeviceMemory& device = memory(index);
-      if (!device.contains(data.get())) {
+      if (!device.contains(data.get()) && !device.has_block(data.get())) {
         return false;
       }
       size_t bytes = 0;
@@ -253,20 +277,45 @@ class AccountingAllocator final : public CachingAllocator {
     return true;
   }
 
+  bool try_take(c10::DataPtr& data, size_t bytes, c10::DeviceIndex index) override {
+    void* block = data.get();
+    {
+      const std::scoped_lock lock(mutex_);
+      DeviceMemory& device = memory(index);
+      if (!device.heap().can_take(data)) {
+        return false;
+      }
+      if (block != nullptr) {
+        device.take(std::move(data), bytes);
+      }
+    }
+    data = {block, block, &release, source_.device(index)};
+    return try_adopt(data, index);
+  }
+
+  [[noreturn]] void refuse(c10::DeviceIndex index, size_t bytes) override {
+    record_failure(index, bytes);
+    const std::scoped_lock lock(mutex_);
+    memory(index).refuse(bytes);
+  }
+
   bool try_free(void* block) override {
     for (const auto& slot : devices_) {
       if (DeviceMemory* device = slot.load(std::memory_order_acquire); device != nullptr && device->contains(block)) {
-        stream_listener()->freed(block);
-        std::unique_lock lock(mutex_);
-        if (const size_t bytes = recording_ ? device->counted_bytes(block) : 0; bytes > 0) {
-          MemoryContext context = gather(lock, HistorySettings::Stacks::kFrees);
-          device->record(history_, MemoryEvent::Action::kFree, address_of(block), bytes, std::move(context));
-        }
-        device->free(block);
+        free(*device, block);
         return true;
       }
     }
     return false;
+  }
+
+  void hold(const c10::DataPtr& data, c10::Stream stream) override {
+    if (const auto queue = engine().queue_of(stream)) {
+      if (DeviceMemory* device = owner_of(data.get())) {
+        const std::scoped_lock lock(mutex_);
+        device->heap().hold(data.get(), *queue);
+      }
+    }
   }
 
   double fraction(c10::DeviceIndex index) override {
@@ -300,8 +349,13 @@ class AccountingAllocator final : public CachingAllocator {
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
   bool initialized() override { return true; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    if (const DeviceMemory* device = owner_of(to)) {
+      device->heap().copy(to, from, bytes);
+    }
+  }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override { set_held_for_stream(data, stream, true); }
 
@@ -313,8 +367,8 @@ class AccountingAllocator final : public CachingAllocator {
 
   DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     const std::scoped_lock lock(mutex_);
-    DeviceStats stats = memory(resolve_device(index)).stats();
-    // A freed block is never kept waiting for a stream, so the active blocks are the allocated ones.
+    DeviceStats stats = memory(resolve_device(index)).full_stats();
+    // A freed block that waits for a stream counts as cached, so the active blocks are the allocated ones.
     stats.active = stats.allocation;
     stats.active_bytes = stats.allocated_bytes;
     stats.max_split_size = -1;  // any block may be split
@@ -325,21 +379,55 @@ class AccountingAllocator final : public CachingAllocator {
     const std::scoped_lock lock(mutex_);
     DeviceStats& stats = reset(index, &c10::CachingAllocator::Stat::reset_accumulated);
     stats.num_alloc_retries = stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
+    memory(resolve_device(index)).heap().reset_totals();
   }
 
   void resetPeakStats(c10::DeviceIndex index) override {
     const std::scoped_lock lock(mutex_);
     reset(index, &c10::CachingAllocator::Stat::reset_peak);
+    memory(resolve_device(index)).heap().reset_peaks();
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     const std::scoped_lock lock(mutex_);
     const DeviceMemory& device = memory(resolve_device(index));
-    return {device.capacity() - std::min(device.reserved(), device.capacity()), device.capacity()};
+    return {device.free_bytes(), device.capacity()};
   }
 
  private:
-  static void release(void* block) { caching_allocator().try_free(block); }
+  static void release(void* block) {
+    auto& self = static_cast<AccountingAllocator&>(caching_allocator());
+    if (!self.try_free(block)) {
+      self.free_unranged(block);
+    }
+  }
+
+  [[gnu::noinline]] void free_unranged(void* block) {
+    if (DeviceMemory* device = owner_of(block)) {
+      free(*device, block);
+    }
+  }
+
+  // Of a block in any heap, with or without an address range.
+  DeviceMemory* owner_of(void* block) const {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& slot : devices_) {
+      if (DeviceMemory* device = slot.load(); device != nullptr && device->has_block(block)) {
+        return device;
+      }
+    }
+    return nullptr;
+  }
+
+  void free(DeviceMemory& device, void* block) {
+    stream_listener()->freed(block);
+    std::unique_lock lock(mutex_);
+    if (const size_t bytes = recording_ ? device.counted_bytes(block) : 0; bytes > 0) {
+      MemoryContext context = gather(lock, HistorySettings::Stacks::kFrees);
+      device.record(history_, MemoryEvent::Action::kFree, address_of(block), bytes, std::move(context));
+    }
+    device.free(block);
+  }
 
   DeviceMemory& memory(c10::DeviceIndex index) {
     auto& slot = devices_.at(index);

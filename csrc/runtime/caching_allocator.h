@@ -12,7 +12,13 @@ class CachingAllocator : public Allocator {
   virtual c10::DataPtr workspace(c10::DeviceIndex index, size_t bytes) = 0;
   virtual bool try_adopt(c10::DataPtr& data, c10::DeviceIndex index) = 0;
 
-  // Frees `block` if it is ours. Any other pointer is turned away without taking the lock.
+  // Adopts `bytes` that the engine's own allocator has handed to a kernel, if the device's heap can take them.
+  virtual bool try_take(c10::DataPtr& data, size_t bytes, c10::DeviceIndex index) = 0;
+
+  // Raises and counts the error for `bytes` that the engine's own allocator has denied a kernel.
+  [[noreturn]] virtual void refuse(c10::DeviceIndex index, size_t bytes) = 0;
+
+  // Frees `block` if a heap contains it. Any other pointer is turned away without taking the lock.
   virtual bool try_free(void* block) = 0;
 };
 

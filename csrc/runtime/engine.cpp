@@ -1,5 +1,6 @@
 #include "runtime/engine.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -21,6 +22,9 @@ Engine* start_engine() {
   fixed_device_count();
   Engine* started = make_engine();
   c10::SetAllocator(kNpu, &started->allocator());
+  if (at::HostAllocator* pinned = started->pinned_allocator()) {
+    at::setHostAllocator(kNpu, pinned);
+  }
   state = EngineState::kRunning;
   pthread_atfork(nullptr, nullptr, [] { state = EngineState::kForked; });
   return started;

@@ -6,6 +6,10 @@
 
 #include "runtime/allocator.h"
 
+namespace at {
+struct HostAllocator;
+}  // namespace at
+
 namespace c10 {
 struct IValue;
 class OperatorHandle;
@@ -37,8 +41,8 @@ class Engine {
   virtual Allocator& allocator() = 0;
 
   // Makes this thread's engine allocations workspace of npu:`index`, or ordinary ones again for -1.
-  // Returns the previous setting.
-  virtual c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept = 0;
+  // Its kernels then join that device's current stream. Returns the previous setting, and going back cannot fail.
+  virtual c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) = 0;
   virtual c10::DeviceIndex workspace_device() const noexcept = 0;
 
   // Turns `bytes` of engine memory into allocated memory of npu:`index` without a copy, if it is workspace there.
@@ -49,6 +53,13 @@ class Engine {
 
   // Needs a WorkspaceScope.
   virtual void run(const EngineCall& call) { call.kernel(call.stack, dispatch_key()); }
+
+  // The engine's stream behind an npu stream. None if the work of an operator is done when it returns.
+  virtual std::optional<c10::Stream> queue_of(c10::Stream /*stream*/) { return std::nullopt; }
+
+  // For an engine whose copies need pinned memory of their own.
+  virtual at::HostAllocator* pinned_allocator() const { return nullptr; }
+  virtual bool is_pinned(const void* /*address*/) const { return false; }
 };
 
 // The bindings set this when they load. It makes the engine that the settings name, or throws.

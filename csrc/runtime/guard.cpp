@@ -67,11 +67,11 @@ class NpuGuard final : public c10::impl::DeviceGuardImplInterface {
   void* getStreamNativeHandle(c10::Stream stream) const override { return std::bit_cast<void*>(stream_handle(stream)); }
 #endif
 
-  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/, c10::EventFlag flag) const override {
     if (*event == nullptr) {
-      *event = new EventState();
+      *event = new EventState(flag);
     }
+    state_of(*event).queued.record(checked(stream));
     state_of(*event).time = std::chrono::steady_clock::now();
     stream_listener()->event_recorded(checked(stream), state_of(*event).progress);
   }
@@ -85,38 +85,49 @@ class NpuGuard final : public c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(start != nullptr && end != nullptr, "Both events must be recorded before calculating elapsed time");
     synchronizeEvent(start);
     synchronizeEvent(end);
-    return std::chrono::duration<double, std::milli>(state_of(end).time - state_of(start).time).count();
+    const std::chrono::duration<double, std::milli> on_host = state_of(end).time - state_of(start).time;
+    return state_of(start).queued.milliseconds_until(state_of(end).queued).value_or(on_host.count());
   }
 
   // A program that is told that work has finished may rely on it.
   bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
-    return true;
+    const bool done = event == nullptr || state_of(event).queued.query();
+    if (done && event != nullptr) {
+      stream_listener()->host_waits_for_event(state_of(event).progress);
+    }
+    return done;
   }
 
   bool queryStream(const c10::Stream& stream) const override {
-    synchronizeStream(stream);
-    return true;
+    const bool done = query_queue(checked(stream));
+    if (done) {
+      stream_listener()->host_waits_for_stream(checked(stream));
+    }
+    return done;
   }
 
   void block(void* event, const c10::Stream& stream) const override {
     if (event != nullptr) {
+      state_of(event).queued.block(checked(stream));
       stream_listener()->stream_waits(checked(stream), state_of(event).progress);
     }
   }
 
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) {
+      state_of(event).queued.synchronize();
       stream_listener()->host_waits_for_event(state_of(event).progress);
     }
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
+    synchronize_queue(checked(stream));
     stream_listener()->host_waits_for_stream(checked(stream));
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
     finish_pending_on(resolve_device(index));
+    synchronize_queues(resolve_device(index));
     stream_listener()->host_waits_for_device(resolve_device(index));
   }
 

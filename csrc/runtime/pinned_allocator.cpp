@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "runtime/arena.h"
+#include "runtime/engine.h"
 #include "runtime/fork_safe.h"
 #include "runtime/host_memory.h"
 #include "runtime/stream_listener.h"
@@ -131,8 +132,14 @@ class PinnedAllocator final : public at::HostAllocator {
 
 }  // namespace
 
-at::HostAllocator& pinned_allocator() { return PinnedAllocator::get(); }
+at::HostAllocator& pinned_allocator() {
+  at::HostAllocator* engines = engine_state() == EngineState::kRunning ? engine().pinned_allocator() : nullptr;
+  return engines != nullptr ? *engines : PinnedAllocator::get();
+}
 
-bool is_pinned(const void* address) { return PinnedAllocator::get().contains(address); }
+bool is_pinned(const void* address) {
+  return PinnedAllocator::get().contains(address) ||
+         (engine_state() == EngineState::kRunning && engine().is_pinned(address));
+}
 
 }  // namespace torch_npu

@@ -1,4 +1,4 @@
-// Pinned host memory. Copies are synchronous, so this is ordinary memory, cached as the device's is.
+// Pinned host memory. Unless the engine has its own, this is ordinary memory, cached as the device's is.
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>

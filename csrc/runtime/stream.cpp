@@ -34,6 +34,12 @@ c10::StreamId& current_stream_id(c10::DeviceIndex resolved) {
   return current.at(resolved);
 }
 
+c10::Stream current_stream(c10::DeviceIndex resolved) { return find_stream(resolved, current_stream_id(resolved)); }
+
+bool is_high_priority(c10::Stream stream) {
+  return stream.id() / kSlots == static_cast<int64_t>(StreamPool::kHighPriority);
+}
+
 uintptr_t stream_handle(c10::Stream stream) { return (stream.device_index() + 1) * kStreamIds + stream.id(); }
 
 c10::Stream stream_with_handle(uintptr_t handle) {
@@ -48,6 +54,9 @@ void set_held_for_stream(const c10::DataPtr& data, c10::Stream stream, bool held
   TORCH_CHECK(stream.device_type() == kNpu, "record_stream: expected an npu stream, but got one on ", stream.device());
   if (data && data.get_deleter() == engine().allocator().raw_deleter()) {
     stream_listener()->held_for_stream(data.get(), find_stream(stream.device_index(), stream.id()), held);
+    if (held) {
+      engine().allocator().hold(data, stream);
+    }
   }
 }
 

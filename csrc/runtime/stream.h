@@ -1,5 +1,5 @@
-// Streams and events. Work runs at once and in program order, so a stream is only a name and an event only a time.
-// The listener is told what a chip would have waited for.
+// Streams and events. A stream is a name, which the engine may give a queue. The listener is told what a chip would
+// have waited for.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -7,6 +7,7 @@
 
 #include <chrono>
 
+#include "runtime/queues.h"
 #include "runtime/stream_listener.h"
 
 namespace torch_npu {
@@ -21,6 +22,8 @@ c10::Stream next_stream(c10::DeviceIndex index, StreamPool pool);
 
 // This thread's stream on a device that exists.
 c10::StreamId& current_stream_id(c10::DeviceIndex resolved);
+c10::Stream current_stream(c10::DeviceIndex resolved);
+bool is_high_priority(c10::Stream stream);
 
 // Stands in for the address of CANN's stream: distinct for each stream, and never null.
 uintptr_t stream_handle(c10::Stream stream);
@@ -28,11 +31,14 @@ c10::Stream stream_with_handle(uintptr_t handle);
 
 // What the id of a recorded event points to.
 struct EventState {
+  explicit EventState(c10::EventFlag flag) : queued(flag) {}
+
+  QueueEvent queued;
   std::chrono::steady_clock::time_point time;
   Progress progress;
 };
 
-// record_stream, or erase_stream for false. No memory is held back, since no stream can still be using a freed block.
+// record_stream, or erase_stream for false. An engine with queues goes on holding the block after that.
 void set_held_for_stream(const c10::DataPtr& data, c10::Stream stream, bool held);
 
 }  // namespace torch_npu

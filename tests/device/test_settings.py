@@ -48,7 +48,6 @@ def test_a_bad_setting_is_named_at_first_use_and_can_be_corrected(run_python):
             ("TORCH_NPU_DEVICE_COUNT", "-1", ValueError),
             ("TORCH_NPU_DEVICE_COUNT", "1000", ValueError),
             ("TORCH_NPU_ENGINE", "tpu", ValueError),
-            ("TORCH_NPU_ENGINE", "cuda", NotImplementedError),
         ]:
             os.environ[name] = value
             with pytest.raises(error, match=f"{name}.*{value}"):

@@ -1,4 +1,4 @@
-"""The chip's options. All but `allow_internal_format` are checked and remembered, and change no result here."""
+"""The chip's options. All but `allow_internal_format` and `allow_hf32` are only checked and remembered."""
 
 import enum
 from collections.abc import Collection
@@ -77,6 +77,7 @@ def set_option(option: dict[str, Any]) -> None:
         raise TypeError(f"set_option: npu option must be a dict, but got {type(option).__name__}")
     checked = {name: _checked(name, value) for name, value in option.items()}
     _options.update(checked)
+    _C._allow_hf32(_is_on("ALLOW_MATMUL_HF32"), _is_on("ALLOW_CONV_HF32"))
     if "ALLOW_INTERNAL_FORMAT" in checked:
         _C._allow_internal_formats(_is_on("ALLOW_INTERNAL_FORMAT"))
 
@@ -147,7 +148,7 @@ class _Precision:
 
     @property
     def allow_hf32(self) -> bool:
-        """Whether the chip may round fp32 inputs to HF32. They keep their full precision here."""
+        """Whether the chip may round fp32 inputs to HF32. The CPU engine never does, and a GPU uses TF32."""
         return _is_on(self._option)
 
     @allow_hf32.setter
