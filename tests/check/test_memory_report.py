@@ -91,7 +91,8 @@ def test_the_accounts(command, tmp_path):
     assert known["peak_bytes"] == sum(row[3] for row in rows)
     assert "Fits, with 60.89 GiB to spare on npu:1.\nCANN's own workspace, HCCL's buffers" in output
     assert "   64.00 MiB  93.4%       1  script.py:14: torch.empty(2**26, " in output
-    assert "(backward) script.py:5: (weight * 2)" in output and "  in torch/nn/modules/transformer.py:" in output
+    assert "(backward) script.py:5: (weight * 2)" in output
+    assert re.search(r"script.py:7: mask = .*\n +1.00 MiB +1.5% +1 +of that, torch/nn/modules/transformer.py:", output)
 
 
 class Page(HTMLParser):

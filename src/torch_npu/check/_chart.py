@@ -7,7 +7,7 @@ import html
 import itertools
 from collections.abc import Iterator, Sequence
 
-from torch_npu.check._memory import Memory, Timeline
+from torch_npu.check._memory import Memory, Origin, Timeline
 from torch_npu.check._report import describe
 from torch_npu.check._text import printable, size
 
@@ -22,6 +22,11 @@ def escaped(text: str) -> str:
 
 def shows_capacity(used: Memory) -> bool:
     return used.peak_bytes >= _LEAST_SHARE * used.capacity_bytes
+
+
+def name_of_band(timeline: Timeline, origin: Origin) -> str:
+    is_split = any(other != origin and other.own == origin for other in timeline.origins)
+    return describe(origin) + (", the rest" if is_split else "")
 
 
 def _ticks(highest: float) -> range:
@@ -44,7 +49,7 @@ def _bands(timeline: Timeline, top: float) -> Iterator[str]:
     yield _band(timeline, [sample.bytes for sample in timeline.samples], top, "other", "other lines")
     for number, origin in reversed(list(enumerate(timeline.origins))):
         heights = [sum(sample.bytes_by_origin[: number + 1]) for sample in timeline.samples]
-        yield _band(timeline, heights, top, f"c{number}", describe(origin))
+        yield _band(timeline, heights, top, f"c{number}", name_of_band(timeline, origin))
     yield "</svg>"
 
 

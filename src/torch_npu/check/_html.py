@@ -4,30 +4,24 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_npu.check._chart import as_svg, escaped, shows_capacity
+from torch_npu.check._chart import as_svg, escaped, name_of_band, shows_capacity
 from torch_npu.check._findings import ABOUT_ASSUMPTIONS, Finding, by_line, split, totals
 from torch_npu.check._memory import Memory, Origin
-from torch_npu.check._report import NO_VALUES, NOT_COUNTED, Report, Table, describe, peak_of
+from torch_npu.check._report import NO_VALUES, NOT_COUNTED, Report, Table, peak_of
 from torch_npu.check._text import counted, place, size, source
 from torch_npu.version import __version__
 
-_ROWS = 25
+_ROWS = 20
 
 
 def _line(file: str, line: int, tag: str = "") -> str:
     return f'<span class="place">{escaped(place(file, line))}</span>{tag} <code>{escaped(source(file, line))}</code>'
 
 
-def _origin(origin: Origin) -> str:
-    text = _line(origin.file, origin.line, ' <span class="tag">backward</span>' if origin.backward else "")
-    if origin.library_file is not None:
-        text += f'<div class="library">in {_line(origin.library_file, origin.library_line or 0)}</div>'
-    return text
-
-
 def _swatch(used: Memory, origin: Origin | None) -> str:
-    origins = used.timeline.origins
-    return f'<i class="swatch {f"c{origins.index(origin)}" if origin in origins else "other"}"></i>'
+    bands = used.timeline.origins
+    band = origin and origin.within(bands)
+    return f'<i class="swatch {f"c{bands.index(band)}" if band in bands else "other"}"></i>'
 
 
 def _verdict(report: Report) -> Iterator[str]:
@@ -58,21 +52,27 @@ def _timeline(used: Memory) -> Iterator[str]:
     if any(sample.bytes > sum(sample.bytes_by_origin) for sample in timeline.samples):
         yield f"<li>{_swatch(used, None)}other lines</li>"
     for origin in reversed(timeline.origins):
-        yield f"<li>{_swatch(used, origin)}{escaped(describe(origin))}</li>"
+        yield f"<li>{_swatch(used, origin)}{escaped(name_of_band(timeline, origin))}</li>"
     yield "</ul>"
 
 
 def _allocations(used: Memory) -> Iterator[str]:
     table = Table.of(used, _ROWS)
-    if not table.rows:
+    if not table.total_bytes:
         return
-    row = '<tr><td>{}</td><td>{}</td><td data-unit="blocks">{}</td><td class="line">{}{}</td></tr>'.format
+    row = '<tr class="{}"><td>{}</td><td>{}</td><td data-unit="blocks">{}</td><td class="line">{}{}</td></tr>'.format
     yield f"<h2>Largest live allocations {table.moment}</h2><table>"
     yield '<thead><tr><th>Size</th><th>Share</th><th>Blocks</th><th class="line">Line</th></tr></thead><tbody>'
     for each in table.rows:
-        yield row(*table.figures(each), _swatch(used, each.origin), _origin(each.origin))
+        origin, parts = each.origin, table.parts_of(each)
+        # A line that the chart has split into libraries' lines altogether has no colour of its own.
+        is_split = origin not in used.timeline.origins and any(part.origin in used.timeline.origins for part in parts)
+        tag = ' <span class="tag">backward</span>' if origin.backward else ""
+        yield row("", *table.figures(each), "" if is_split else _swatch(used, origin), _line(*origin.innermost, tag))
+        for part in parts:
+            yield row("part", *table.figures(part), _swatch(used, part.origin), _line(*part.origin.innermost))
     if table.rest:
-        yield row(*table.figures(*table.rest), _swatch(used, None), counted(len(table.rest), "other line"))
+        yield row("", *table.figures(*table.rest), _swatch(used, None), counted(len(table.rest), "other line"))
     yield "</tbody></table>"
 
 

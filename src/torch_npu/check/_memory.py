@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from torch_npu import _C
 
 # As many as a reader can tell apart by colour.
-TIMELINE_ORIGINS = 8
+_BANDS = 8
+# Of the peak. A band that is never thicker would not be seen.
+_THINNEST = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,19 @@ class Origin:
     backward: bool
     library_file: str | None = None
     library_line: int | None = None
+
+    @property
+    def own(self) -> "Origin":
+        """The user's line alone."""
+        return Origin(self.file, self.line, self.backward)
+
+    @property
+    def innermost(self) -> tuple[str, int]:
+        return (self.file, self.line) if self.library_file is None else (self.library_file, self.library_line or 0)
+
+    def within(self, bands: Container["Origin"]) -> "Origin":
+        """The band of a timeline that it counts in, if that is among them."""
+        return self if self in bands else self.own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +55,10 @@ class Sample:
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """The highest moment of each stretch of allocations, with the bytes of the origins that ever held most."""
+    """The highest moment of each stretch of allocations, with the bytes of the origins that ever held most.
+
+    An origin with no library line stands for all of the user's line that no other origin here does.
+    """
 
     allocations: int
     allocations_per_sample: int
@@ -86,33 +105,50 @@ class Memory:
         return True, not failure.chip_had_room, not failure.caught, self.peak_bytes
 
 
-def _allocations(origins: list[Origin], moment: dict[str, Any]) -> list[Allocations]:
-    """The largest first. The profile tells the calls of one line apart, and a report does not."""
+def summed(holdings: Iterable[tuple[Origin, int, int]]) -> list[Allocations]:
+    """Bytes and counts by origin, the largest first."""
     sizes: Counter[Origin] = Counter()
     counts: Counter[Origin] = Counter()
-    for number, size, count in moment["holdings"]:
-        sizes[origins[number]] += size
-        counts[origins[number]] += count
+    for origin, size, count in holdings:
+        sizes[origin] += size
+        counts[origin] += count
     return [Allocations(origin, size, counts[origin]) for origin, size in sizes.most_common()]
+
+
+def _allocations(origins: list[Origin], moment: dict[str, Any]) -> list[Allocations]:
+    """The profile tells the calls of one line apart, and a report does not."""
+    return summed((origins[number], size, count) for number, size, count in moment["holdings"])
+
+
+def _series(origins: list[Origin], moments: Sequence[dict[str, Any]]) -> dict[Origin, list[int]]:
+    """Each origin's bytes at each moment, the highest first."""
+    series = {origin: [0] * len(moments) for origin in origins}
+    by_number = [series[origin] for origin in origins]
+    for position, moment in enumerate(moments):
+        for number, size, _ in moment["holdings"]:
+            by_number[number][position] += size
+    return dict(sorted(series.items(), key=lambda each: -max(each[1], default=0)))
 
 
 def _timeline(origins: list[Origin], profile: dict[str, Any]) -> Timeline:
     moments = profile["timeline"]
-    held = [{each.origin: each.bytes for each in _allocations(origins, moment)} for moment in moments]
-    highest: Counter[Origin] = Counter()
-    summed: Counter[Origin] = Counter()
-    for sizes in held:
-        for origin, size in sizes.items():
-            highest[origin] = max(highest[origin], size)
-            summed[origin] += size
+
+    def largest(of: list[Origin]) -> list[Origin]:
+        least = _THINNEST * profile["peak"]["bytes"]
+        return [origin for origin, sizes in _series(of, moments).items() if max(sizes, default=0) > least]
+
+    # The user's lines come first. Bands to spare go to libraries' lines, since `trainer.train()` may hold everything.
+    inner = [origin for origin in largest(origins) if origin.library_file is not None]
+    chosen = (largest([origin.own for origin in origins]) + inner)[:_BANDS]
+    series = _series([origin.within(chosen) for origin in origins], moments)
     # The steadiest come first, so that a stack has weights at the bottom and temporaries on top.
-    largest = [origin for origin, _ in highest.most_common(TIMELINE_ORIGINS)]
-    largest.sort(key=lambda origin: highest[origin] / summed[origin])
+    bands = [origin for origin in chosen if any(series.get(origin, []))]
+    bands.sort(key=lambda origin: max(series[origin]) / sum(series[origin]))
     samples = [
-        Sample(moment["allocation"], moment["bytes"], [sizes.get(origin, 0) for origin in largest])
-        for moment, sizes in zip(moments, held, strict=True)
+        Sample(moment["allocation"], moment["bytes"], [series[origin][position] for origin in bands])
+        for position, moment in enumerate(moments)
     ]
-    return Timeline(profile["allocations"], profile["stretch"], largest, samples)
+    return Timeline(profile["allocations"], profile["stretch"], bands, samples)
 
 
 def _out_of_memory(origins: list[Origin], shortage: dict[str, Any], caught: bool) -> OutOfMemory:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_npu.check._findings import Finding, as_lines, split
-from torch_npu.check._memory import Allocations, Memory, Origin, OutOfMemory
+from torch_npu.check._memory import Allocations, Memory, Origin, OutOfMemory, summed
 from torch_npu.check._text import counted, place, printable, quoted, size
 
 NO_VALUES = "No values were computed, so no loss, token or other value that the program printed or saved is a result."
@@ -83,7 +83,7 @@ class Report:
 def describe(origin: Origin) -> str:
     notes = ["backward"] if origin.backward else []
     if origin.library_file is not None:
-        notes += [f"in {place(origin.library_file, origin.library_line or 0)}"]
+        notes += [f"in {place(*origin.innermost)}"]
     return place(origin.file, origin.line) + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -96,16 +96,24 @@ class Table:
     """The largest allocations at the moment that matters most: a failure that was not caught, or else the peak."""
 
     moment: str
-    rows: list[Allocations]
+    rows: list[Allocations]  # each of a user's line
+    parts: list[Allocations]  # of those, by library line
     rest: list[Allocations]
     total_bytes: int
 
     @classmethod
-    def of(cls, used: Memory, rows: int) -> "Table":
+    def of(cls, used: Memory, most: int) -> "Table":
         moment, live = "at the peak", used.allocations
         if used.out_of_memory is not None and not used.out_of_memory.caught:
             moment, live = "when memory ran out", used.out_of_memory.allocations
-        return cls(moment, live[:rows], live[rows:], sum(each.bytes for each in live))
+        total = sum(each.bytes for each in live)
+        lines = summed((each.origin.own, each.bytes, each.count) for each in live)
+        parts = [each for each in live if each.origin.library_file is not None and each.bytes >= total / 100]
+        rows = [each for each in lines[:most] if each.bytes >= total / 1000]
+        return cls(moment, rows, parts[:most], lines[len(rows) :], total)
+
+    def parts_of(self, row: Allocations) -> list[Allocations]:
+        return [each for each in self.parts if each.origin.own == row.origin]
 
     def figures(self, *rows: Allocations) -> tuple[str, str, str]:
         """Their size, share and number of blocks."""
@@ -115,7 +123,7 @@ class Table:
 
 def _table_lines(used: Memory) -> Iterator[str]:
     table = Table.of(used, _ROWS)
-    if not table.rows:
+    if not table.total_bytes:
         return
     row = "{:>12} {:>6} {:>7}  {}".format
     yield f"Largest live allocations on npu:{used.device} {table.moment}:"
@@ -123,8 +131,8 @@ def _table_lines(used: Memory) -> Iterator[str]:
     for each in table.rows:
         origin = each.origin
         yield row(*table.figures(each), ("(backward) " if origin.backward else "") + quoted(origin.file, origin.line))
-        if origin.library_file is not None:
-            yield row("", "", "", f"  in {quoted(origin.library_file, origin.library_line or 0)}")
+        for part in table.parts_of(each):
+            yield row(*table.figures(part), f"  of that, {quoted(*part.origin.innermost)}")
     if table.rest:
         yield row(*table.figures(*table.rest), counted(len(table.rest), "other line"))
     yield ""

@@ -20,7 +20,7 @@ def short_path(file: str) -> str:
 
 def place(file: str, line: int) -> str:
     """An installed file is named from its package on. Line 0 stands for no line."""
-    name = re.sub(r".*/(site|dist)-packages/", "", short_path(file))
+    name = re.sub(r"(.*/|^)(site|dist)-packages/", "", short_path(file))
     return f"{name}:{line}" if line else name
 
 
