@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "check/assumptions.h"
 #include "runtime/chip.h"
 #include "runtime/fork_safe.h"
 #include "runtime/settings.h"
@@ -35,6 +36,9 @@ Log& shared_log() {
 std::mutex& log_mutex() { return fork_safe_mutex<Log>(); }
 
 std::string compose(const Rule& rule, const std::string& op, const Details& details) {
+  if (rule.kind == Kind::kAssumed) {
+    return c10::str("The dry run has no data for ", op, ", and ", details.problem, ". ", rule.remedy);
+  }
   const char* verb = rule.kind == Kind::kRefused ? " would refuse "
                      : rule.kind == Kind::kRace  ? " would race in "
                      : rule.kind == Kind::kSlow  ? " would be slow in "
@@ -49,6 +53,16 @@ bool is_allowed(const Log& log, const Rule& rule, const std::string& op) {
   return std::ranges::any_of(log.allowed, [&](const std::string& name) {
     return name == rule.id || name == kind_name(rule.kind) || name == op;
   });
+}
+
+Rule assumption_rule(const char* id, const char* remedy) {
+  Rule rule;
+  rule.id = id;
+  rule.kind = Kind::kAssumed;
+  rule.chips.emplace_back("310P");
+  rule.remedy = remedy;
+  rule.source = "The meta engine's policy, in docs/dry-runs.md";
+  return rule;
 }
 
 }  // namespace
@@ -141,6 +155,19 @@ std::optional<std::string> report(const Rule& rule, const std::string& op, Site 
   lock.lock();
   log.warned.insert(line_key);
   return std::nullopt;
+}
+
+std::span<const Rule> assumption_rules() {
+  static const auto* const rules = new std::array{
+      assumption_rule("assumed-value", "It is not a result, and a real run may take another path from here."),
+      assumption_rule("assumed-shape", "A real run may need another amount of memory from here."),
+      assumption_rule("assumed-output", "Run on an engine that computes to get it."),
+  };
+  return *rules;
+}
+
+void assume(Assumption kind, const std::string& op, c10::function_ref<std::string()> what) {
+  report(assumption_rules()[static_cast<size_t>(kind)], op, current_site(), [&] { return Details{"", what(), {}}; });
 }
 
 std::vector<Finding> findings() {

@@ -59,7 +59,7 @@ void set_field(Rule& rule, std::string_view field, std::string_view value) {
   });
   if (field == "kind") {
     const auto* name = std::ranges::find(kKindNames, value);
-    require(name != kKindNames.end(), "a kind of rule", value);
+    require(name != kKindNames.end() && *name != kind_name(Kind::kAssumed), "a kind of rule", value);
     rule.kind = static_cast<Kind>(name - kKindNames.begin());
   } else if (field == "chips") {
     rule.chips = words(value);

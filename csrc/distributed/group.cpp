@@ -84,7 +84,8 @@ void run_named(const char* op, const Communicator& communicator, c10::function_r
   }
 }
 
-std::shared_ptr<Job> make_job(Request request, c10::DeviceIndex index, std::shared_ptr<Communicator> communicator) {
+std::shared_ptr<Job> make_job(const c10::OperatorHandle& op, Plan plan, Request request, c10::DeviceIndex index,
+                              std::shared_ptr<Communicator> communicator) {
   std::vector<c10::Storage> storages;
   for (auto* tensors : {&request.outputs, &request.inputs}) {
     for (Tensor& tensor : *tensors) {
@@ -96,7 +97,8 @@ std::shared_ptr<Job> make_job(Request request, c10::DeviceIndex index, std::shar
       storages.push_back(tensor.storage());
     }
   }
-  auto work = [request = std::move(request), index, communicator = std::move(communicator)]() mutable {
+  auto work = [op, plan = std::move(plan), request = std::move(request), index,
+               communicator = std::move(communicator)]() mutable {
     const c10::DeviceGuard device(c10::Device(kNpu, index));
     const EngineScope scope(index);
     const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
@@ -106,8 +108,14 @@ std::shared_ptr<Job> make_job(Request request, c10::DeviceIndex index, std::shar
         tensor = aliases.alias(std::move(tensor), /*written=*/tensors == &request.outputs);
       }
     }
-    run_named(request.name, *communicator,
-              [&] { request.run(*communicator, request.name, request.outputs, request.inputs); });
+    const auto kernel = [&](torch::jit::Stack& stack, c10::DispatchKey /*key*/) {
+      run_named(request.name, *communicator, [&] {
+        request.run(*communicator, request.name, stack[0].toTensorVector(), stack[1].toTensorVector());
+      });
+      stack.clear();
+    };
+    torch::jit::Stack stack = {request.outputs, request.inputs, request.reduction};
+    engine().run({op, plan, stack, kernel});
     aliases.write_back();
   };
   return std::make_shared<Job>(index, std::move(storages), std::move(work));
@@ -176,13 +184,14 @@ Launched Group::launch(Request request, bool caller_waits) {
   Lane& lane = lane_of(request);
   std::shared_ptr<Job> job;
   const c10::StreamGuard on_its_stream(stream);
-  observe(op, Plan(op), stack, [&] {
+  const Plan plan(op);
+  observe(op, plan, stack, [&] {
     for (const auto* tensors : {&request.outputs, &request.inputs}) {
       for (const Tensor& tensor : *tensors) {
         set_held_for_stream(tensor.storage().data_ptr(), stream, true);
       }
     }
-    job = make_job(std::move(request), index, communicator_);
+    job = make_job(op, plan, std::move(request), index, communicator_);
     without_interpreter_lock([&] { lane.submit(job, caller_waits); });
   });
   event->record(stream);

@@ -1,4 +1,7 @@
 // The checker's part of torch_npu._C.
+#include <set>
+
+#include "check/assumptions.h"
 #include "check/checker.h"
 #include "check/memory_profile.h"
 #include "check/operator_rules.h"
@@ -30,6 +33,7 @@ py::list list_rules() {
   };
   std::ranges::for_each(check::all_rules(), add);
   std::ranges::for_each(check::race_rules(), add);
+  std::ranges::for_each(check::assumption_rules(), add);
   return rules;
 }
 
@@ -110,6 +114,10 @@ void bind_check(py::module_& m) {
   });
   bind(m, "_start_memory_profile", [] { check::start_memory_profile(&find_library_site); });
   bind(m, "_memory_profile", [](int64_t index) { return describe(check::memory_profile(resolve_device(index))); });
+  bind(m, "_assume_no_output", [](const std::string& call, const std::string& what) {
+    static auto* const calls = new std::set<std::string>();  // under the interpreter's lock
+    check::assume(check::Assumption::kNoOutput, *calls->insert(call).first, [&] { return what; });
+  });
   bind(m, "_rules", [] { return list_rules(); });
   bind(m, "_rule_problems", [] { return check::rule_problems(); });
   bind(m, "_rule_covers", [](const std::string& pattern, const std::string& name) {

@@ -24,8 +24,8 @@ c10::intrusive_ptr<ProcessGroupHCCL> connect(const py::object& store, int rank, 
                                              c10::intrusive_ptr<Options> options) {
   TORCH_CHECK_VALUE(options && rank >= 0 && rank < size,
                     "ProcessGroupHCCL: expected options and a rank below the size, but got rank ", rank, " of ", size);
-  const bool checks = check::mode() != check::Mode::kOff;
   const py::object engine = py::module_::import("torch_npu._engines").attr("active")();
+  const bool checks = check::mode() != check::Mode::kOff && engine.attr("HAS_PEERS").cast<bool>();
   const py::object backend = engine.attr("connect")(store, rank, size, options->timeout);
   auto transport = distributed::make_transport(backend.cast<c10::intrusive_ptr<c10d::Backend>>(), options->timeout);
 

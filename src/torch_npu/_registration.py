@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import generate_methods_for_privateuse1_backend, rename_privateuse1_backend
 
-from torch_npu import _C, _data_parallel
+from torch_npu import _C, _data_parallel, _engines
 from torch_npu.check import _startup
 from torch_npu.distributed import _patches, distributed_c10d
 from torch_npu.npu import _legacy_types
@@ -28,6 +28,7 @@ def register(device_module: ModuleType) -> None:
     _data_parallel.register()
     distributed_c10d._register()
     _patches.install()
+    _engines.prepare()
     torch._tensor_classes.update(_legacy_types.TENSOR_TYPES)
     torch._storage_classes.update(_legacy_types.STORAGE_TYPES)
     generate_methods_for_privateuse1_backend(for_storage=True)

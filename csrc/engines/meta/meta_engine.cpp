@@ -1,9 +1,80 @@
+// Accounts for npu memory as the CPU engine does, at addresses with nothing behind them, and computes only shapes.
 #include "engines/engines.h"
+#include "engines/meta/contents.h"
+#include "engines/meta/shapes.h"
+#include "engines/meta/values.h"
+#include "runtime/caching_allocator.h"
+
+namespace torch_npu::meta {
+namespace {
+
+thread_local c10::DeviceIndex serving = -1;
+
+class AddressHeap final : public ArenaHeap {
+ public:
+  explicit AddressHeap(size_t capacity) : ArenaHeap(capacity, Arena::Backing::kNone) {}
+
+  void free(void* block, size_t bytes) override {
+    forget_contents(block);
+    ArenaHeap::free(block, bytes);
+  }
+
+  std::string shortage() const override {
+    return "The chip has room for this, but this process has run out of addresses. Is `ulimit -v` set?";
+  }
+};
+
+class MetaEngine final : public Engine {
+ public:
+  MetaEngine() {
+    start_caching_allocator({[](c10::DeviceIndex, size_t capacity) -> std::unique_ptr<Heap> {
+                               return std::make_unique<AddressHeap>(capacity);
+                             },
+                             [](c10::DeviceIndex) { return c10::Device(c10::kMeta); }});
+  }
+
+  const char* name() const override { return "meta"; }
+  c10::DispatchKey dispatch_key() const override { return c10::DispatchKey::Meta; }
+  c10::Device device(c10::DeviceIndex /*index*/) const override { return c10::kMeta; }
+  Allocator& allocator() override { return caching_allocator(); }
+
+  c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept override {
+    return std::exchange(serving, index);
+  }
+
+  c10::DeviceIndex workspace_device() const noexcept override { return serving; }
+
+  bool try_adopt(c10::DataPtr& data, size_t /*bytes*/, c10::DeviceIndex index) override {
+    return caching_allocator().try_adopt(data, index);
+  }
+
+  // For the integers that are drawn on the host.
+  at::Generator generator(c10::DeviceIndex /*index*/, uint64_t seed, uint64_t offset) const override {
+    return cpu_generator(seed, offset);
+  }
+
+  void run(const EngineCall& engine_call) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(engine_call.plan.kind.empty(), engine_call.op.operator_name(),
+                                ": the meta engine has no sparse, quantized or nested tensors");
+    const Call call(engine_call);
+    Stack results;
+    if (call.name().starts_with("hccl::")) {
+      run_collective(call);
+    } else if (reads_values(call)) {
+      results = read_values(call);
+    } else {
+      results = allocate(call, *infer(call));
+      follow_values(call, results);
+    }
+    std::ranges::move(results, std::back_inserter(engine_call.stack));
+  }
+};
+
+}  // namespace
+}  // namespace torch_npu::meta
 
 namespace torch_npu {
 
-Engine* make_meta_engine() {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "TORCH_NPU_ENGINE: the meta engine is not implemented");
-}
+Engine* make_meta_engine() { return new meta::MetaEngine(); }
 
 }  // namespace torch_npu

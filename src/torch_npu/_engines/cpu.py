@@ -4,6 +4,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Store
 
+HAS_PEERS = True
+
 
 def connect(store: Store, rank: int, size: int, timeout: timedelta) -> Backend:
     return ProcessGroupGloo(store, rank, size, timeout=timeout)

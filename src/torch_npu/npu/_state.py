@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch_npu import _C
+from torch_npu import _C, _engines
 
 
 def _is_in_bad_fork() -> bool:
@@ -15,7 +15,7 @@ def is_initialized() -> bool:
 
 
 def _lazy_init() -> None:
-    _C._initialize()
+    _engines.active()
 
 
 def init() -> None:

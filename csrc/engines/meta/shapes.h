@@ -1,0 +1,26 @@
+// The results of an operator as shapes, and memory for them.
+#pragma once
+
+#include "engines/meta/call.h"
+
+namespace torch_npu::meta {
+
+// Tensors with no memory: the operands as a kernel left them, and its results, which may be some of those.
+struct Outcome {
+  Tensors operands;
+  Stack results;
+};
+
+// A tensor of the meta device with the dtype and the geometry of `tensor`.
+Tensor blank_like(const Tensor& tensor);
+
+// Describes a call of the kernel that was given `operands`, on any device.
+Outcome outcome_of(const Tensors& operands, Stack results);
+
+// For an operator whose shapes do not depend on values.
+std::shared_ptr<const Outcome> infer(const Call& call);
+
+// Resizes the written aliases, and returns the results with workspace under them.
+Stack allocate(const Call& call, const Outcome& outcome);
+
+}  // namespace torch_npu::meta
