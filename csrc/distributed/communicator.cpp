@@ -192,7 +192,11 @@ void Communicator::all_reduce(const char* op, const Tensor& tensor, const Reduce
   verify(with_root(c10::str(op, " ", name_of(reduce)), root), tensor, counts, counts);
   const Packed packed(root == kEveryRank || root == rank() ? tensor : tensor.clone(), tensor);
   const Tensor& flat = packed.load();
-  if (transport_->reduces(flat.scalar_type())) {
+  // A transport rounds half types after each rank, which for a sum of two is once too.
+  const bool one_addition =
+      size() == 2 && reduce.reduction == Reduction::kSum && !reduce.averages && !reduce.factor.defined();
+  if (transport_->reduces(flat.scalar_type()) ||
+      (one_addition && (flat.scalar_type() == at::kHalf || flat.scalar_type() == at::kBFloat16))) {
     transport_->all_reduce(reduce.factor.defined() ? flat.mul_(reduce.factor) : flat, reduce.reduction);
     if (reduce.averages) {
       average(flat, size());
