@@ -192,3 +192,44 @@ def test_verdicts(available, caught, status, fits, said):
     used = Memory(0, "chip", MIB, 5 * MIB, [], failure, Timeline(0, 1, [], []))
     verdict = Report(["a.py"], "chip", False, None, None, status, True, [], [used]).verdict
     assert verdict.fits is fits and said in " ".join([verdict.headline, *verdict.details])
+
+
+# 64 GiB of weights, and as much of gradients, which no one device could hold.
+SHARDED = """\
+import os, torch, torch_npu
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("hccl")
+torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+model = torch.nn.Sequential(*(torch.nn.Linear(2**15, 2**15, bias=False, device="meta") for _ in range(16)))
+for part in *model, model:
+    fully_shard(part)
+model.to_empty(device="npu")
+loss = model(torch.randn(8, 2**15, device="npu")).sum()
+loss.backward()
+loss.item(), loss.item()
+loss.nonzero()
+for name in "assumed", "assumed-value":
+    with torch_npu.check.allow(name):
+        loss.item()
+torch.tensor([2, 1]).npu().argsort()
+"""
+
+
+def test_a_dry_run_as_one_rank_of_many(command, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_NPU_DEVICE_COUNT")
+    options = ["--dry-run", "--world-size=64", "--rank=11", "--json=report", "--sarif=sarif", "--html=page"]
+    status, output = command("check", *options, "script.py", program=SHARDED)
+    report = json.loads((tmp_path / "report").read_text())
+    assert (status, report["fits"], report["dry_run"], report["world_size"], report["rank"]) == (0, True, True, 64, 11)
+    (used,) = report["memory"]
+    assert used["device"] == 3
+    assert sum(each["bytes"] for each in used["allocations"] if each["origin"]["line"] == 8) == 2**36 // 64
+
+    assumed = [(each["rule"], each["line"], each["count"]) for each in report["assumptions"]]
+    assert assumed == [("assumed-value", 11, 2), ("assumed-shape", 12, 1)]
+    assert [each["rule"] for each in report["findings"]] == ["ai-cpu"]
+    (run,) = json.loads((tmp_path / "sarif").read_text())["runs"]
+    assert [result["level"] for result in run["results"]] == ["note", "note", "warning"]
+    for text in (output, Page(tmp_path / "page").text):
+        assert text.index("Dry run. No values were computed") < text.index("Some shapes were assumed")
+        assert text.index("Assumptions") < text.index("script.py:11") and "0 refused, 0 race, 1 slow, 0 differs" in text

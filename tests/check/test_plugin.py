@@ -59,3 +59,11 @@ def test_by_default_findings_are_only_listed(run_pytest):
 def test_other_projects_see_nothing_and_do_not_import_torch(run_pytest):
     output = run_pytest("import sys\ndef test_it(): assert 'torch' not in sys.modules", "-q", "--npu-check=error")
     assert "1 passed" in output and "npu" not in output
+
+
+def test_assumptions_are_listed_and_fail_nothing(run_pytest, monkeypatch):
+    monkeypatch.setenv("TORCH_NPU_ENGINE", "meta")
+    output = run_pytest("import torch\ndef test_it(): torch.rand(3).npu().sum().item()", "--npu-check=error")
+    summary = output[output.index("= torch_npu check =") :]
+    assert "1 passed" in summary and "Assumptions." in summary and "No findings." in summary
+    assert "test_it.py:2: def test_it()" in summary and "assumed [assumed-value], 1 call" in summary

@@ -68,7 +68,7 @@ def _axes(timeline: Timeline, top: float) -> Iterator[str]:
         yield _level(y, "grid")
         yield _label(0, y, f"{tick} {('B', 'KiB', 'MiB', 'GiB')[power]}" if tick else "0", "tick end", dx=-6, dy=4)
     for tick in _ticks(timeline.allocations):
-        text = f"{tick / 1e6:g}M" if tick >= 10**6 else f"{tick / 1e3:g}k" if tick >= 10**4 else str(tick)
+        text = f"{tick / 1e6:g}M" if tick >= 10**6 else f"{tick / 1e3:g}k" if tick >= 10**3 else str(tick)
         yield _label(100 * tick / timeline.allocations, 100, text, "tick middle", dy=18)
 
 

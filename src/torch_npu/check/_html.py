@@ -49,7 +49,7 @@ def _timeline(used: Memory) -> Iterator[str]:
         caption += f" The capacity, {size(used.capacity_bytes)}, is above the chart."
     yield f"<h2>Memory on npu:{used.device}</h2>"
     yield f'<figure>{as_svg(used)}<figcaption class="aside">{escaped(caption)}</figcaption></figure><ul class="legend">'
-    if any(sample.bytes > sum(sample.bytes_by_origin) for sample in timeline.samples):
+    if any(sample.bytes - sum(sample.bytes_by_origin) > used.peak_bytes / 500 for sample in timeline.samples):
         yield f"<li>{_swatch(used, None)}other lines</li>"
     for origin in reversed(timeline.origins):
         yield f"<li>{_swatch(used, origin)}{escaped(name_of_band(timeline, origin))}</li>"

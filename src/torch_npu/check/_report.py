@@ -1,6 +1,7 @@
 """What `python -m torch_npu check` concludes from a run, and its report as text and as JSON."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +59,13 @@ class Report:
             return Verdict(None, "No verdict", ["A process was cut short, and is only recorded to its last finding."])
         if self.exit_status != 0:
             return Verdict(None, "No verdict", [f"The program failed, with {spare} until then."])
-        return Verdict(True, f"Fits, with {spare}", [])
+        return Verdict(True, f"Fits, with {spare}", self._caveats)
+
+    @property
+    def _caveats(self) -> list[str]:
+        if any(found.rule == "assumed-shape" for found in self.findings):
+            return ["Some shapes were assumed, so a real run may need another amount."]
+        return []
 
     def _verdict_on_failure(self, used: Memory, failure: OutOfMemory) -> Verdict:
         details = [
@@ -77,13 +84,13 @@ class Report:
             advice = "" if self.dry_run else " --dry-run needs none of that memory."
             details += [f"The chip had room, but the machine that stood in for it did not.{advice}"]
             return Verdict(None, "No verdict: this machine ran out of memory", details)
-        return Verdict(False, f"Out of memory on npu:{used.device}", details)
+        return Verdict(False, f"Out of memory on npu:{used.device}", details + self._caveats)
 
 
 def describe(origin: Origin) -> str:
     notes = ["backward"] if origin.backward else []
     if origin.library_file is not None:
-        notes += [f"in {place(*origin.innermost)}"]
+        notes += [f"in {os.path.basename(place(*origin.innermost))}"]
     return place(origin.file, origin.line) + (f" ({', '.join(notes)})" if notes else "")
 
 
