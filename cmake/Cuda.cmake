@@ -7,6 +7,8 @@ set_source_files_properties(csrc/kernels/cuda_support.cpp PROPERTIES COMPILE_DEF
 if(cuda_mode STREQUAL "simulated")
   file(GLOB device_sources CONFIGURE_DEPENDS ${CMAKE_SOURCE_DIR}/tests/simulated_gpu/*.cpp)
   target_sources(_C PRIVATE ${device_sources})
+  set_source_files_properties(tests/simulated_gpu/stand_ins.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                              COMPILE_DEFINITIONS NPU_SIMULATED_GPU_DIR="${CMAKE_SOURCE_DIR}/tests/simulated_gpu")
   if(NOT cuda_sources)
     return()
   endif()

@@ -5,9 +5,12 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
 #include <cmath>
+
+#include "runtime/generator.h"
 
 namespace torch_npu {
 namespace {
@@ -53,15 +56,18 @@ torch::jit::Stack call(const char* name, torch::jit::Stack stack) {
 }
 
 // Philox's offset is not used, nor the seed without dropout, but traced graphs expect both to be tensors.
+// They are on the host, so that a kernel can read the seed without waiting for the device.
 auto forward(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias, double dropout,
              bool causal, bool debug_mask, std::optional<double> scale) {
   TORCH_CHECK_NOT_IMPLEMENTED(!debug_mask, "scaled_dot_product_attention: return_debug_mask is not implemented");
-  const Tensor seed = query.new_empty({}, at::kLong);
-  dropout > 0 ? seed.random_() : seed.zero_();
+  const Tensor seed = at::zeros({}, at::kLong);
+  if (dropout > 0) {
+    seed.random_(next_host_generator(default_generator(query.device().index())));
+  }
   const torch::jit::Stack results =
       call("npu::_npu_attention", {query, key, value, bias, causal, scale_of(query, scale), dropout, seed});
   return std::tuple(results[0].toTensor(), results[1].toTensor(), Tensor(), Tensor(), query.sym_size(2),
-                    key.sym_size(2), seed, query.new_zeros({}, at::kLong), Tensor());
+                    key.sym_size(2), seed, at::zeros({}, at::kLong), Tensor());
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& query, const Tensor& key,

@@ -1,6 +1,4 @@
 // Keeps npu memory on the host and runs PyTorch's CPU kernels.
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/core/PhiloxRNGEngine.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <limits>
@@ -84,22 +82,6 @@ class CpuEngine final : public Engine {
 };
 
 }  // namespace
-
-// Seeding a Mersenne twister keeps 32 bits, so two of some 65,000 operators would draw the same samples.
-// Its whole state is filled from Philox instead.
-at::Generator cpu_generator(uint64_t seed, uint64_t offset) {
-  at::Philox4_32 philox(seed, /*subsequence=*/offset);
-  auto generator = at::make_generator<at::CPUGeneratorImpl>(seed);
-  auto* impl = generator.get<at::CPUGeneratorImpl>();
-  at::mt19937 twister = impl->engine();
-  at::mt19937_data_pod data = twister.data();
-  for (uint32_t& word : data.state_) {
-    word = philox();
-  }
-  twister.set_data(data);
-  impl->set_engine(twister);
-  return generator;
-}
 
 Engine* make_cpu_engine() { return new CpuEngine(); }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "runtime/engine.h"
+#include "runtime/generator.h"
 
 namespace torch_npu {
 
@@ -14,8 +15,5 @@ Engine* make_engine();
 Engine* make_cpu_engine();
 Engine* make_cuda_engine();
 Engine* make_meta_engine();
-
-// A CPU generator whose samples are a function of `seed` and `offset` alone.
-at::Generator cpu_generator(uint64_t seed, uint64_t offset);
 
 }  // namespace torch_npu

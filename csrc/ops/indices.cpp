@@ -31,7 +31,8 @@ Indices read_indices(const char* op, const char* name, const Tensor& indices, in
 }
 
 Tensor index_tensor(const Indices& indices, const Tensor& like, at::ScalarType dtype) {
-  return at::tensor(c10::IntArrayRef(indices), like.options().dtype(dtype));
+  // CUDA takes pageable memory before it returns, so nothing need wait for the copy.
+  return at::tensor(c10::IntArrayRef(indices), at::dtype(dtype)).to(like.device(), dtype, /*non_blocking=*/true);
 }
 
 }  // namespace torch_npu::ops

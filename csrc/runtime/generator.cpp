@@ -1,6 +1,8 @@
 #include "runtime/generator.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/PhiloxRNGEngine.h>
 
 #include <array>
 #include <cstring>
@@ -68,6 +70,15 @@ class NpuGenerator final : public c10::GeneratorImpl {
   State state_{c10::default_rng_seed_val, 0};
 };
 
+// Returns the seed and the offset that it had.
+std::pair<uint64_t, uint64_t> advance(const at::Generator& generator) {
+  auto* impl = at::check_generator<NpuGenerator>(generator);
+  const std::scoped_lock lock(impl->mutex_);
+  const uint64_t offset = impl->get_offset();
+  impl->set_offset(offset + kOffsetStep);
+  return {impl->current_seed(), offset};
+}
+
 }  // namespace
 
 const at::Generator& default_generator(c10::DeviceIndex index) {
@@ -85,13 +96,29 @@ const at::Generator& default_generator(c10::DeviceIndex index) {
 at::Generator new_generator(c10::DeviceIndex index) { return at::make_generator<NpuGenerator>(index); }
 
 at::Generator next_engine_generator(const at::Generator& generator) {
-  auto* impl = at::check_generator<NpuGenerator>(generator);
-  std::unique_lock lock(impl->mutex_);
-  const uint64_t seed = impl->current_seed();
-  const uint64_t offset = impl->get_offset();
-  impl->set_offset(offset + kOffsetStep);
-  lock.unlock();
-  return engine().generator(impl->device().index(), seed, offset);
+  const auto [seed, offset] = advance(generator);
+  return engine().generator(generator.device().index(), seed, offset);
+}
+
+at::Generator next_host_generator(const at::Generator& generator) {
+  const auto [seed, offset] = advance(generator);
+  return cpu_generator(seed, offset);
+}
+
+// Seeding a Mersenne twister keeps 32 bits, so two of some 65,000 operators would draw the same samples.
+// Its whole state is filled from Philox instead.
+at::Generator cpu_generator(uint64_t seed, uint64_t offset) {
+  at::Philox4_32 philox(seed, /*subsequence=*/offset);
+  auto generator = at::make_generator<at::CPUGeneratorImpl>(seed);
+  auto* impl = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 twister = impl->engine();
+  at::mt19937_data_pod data = twister.data();
+  for (uint32_t& word : data.state_) {
+    word = philox();
+  }
+  twister.set_data(data);
+  impl->set_engine(twister);
+  return generator;
 }
 
 }  // namespace torch_npu

@@ -13,4 +13,10 @@ at::Generator new_generator(c10::DeviceIndex index);
 // The engine generator for one operator call. Advances `generator`, which must be an npu one.
 at::Generator next_engine_generator(const at::Generator& generator);
 
+// The same as a CPU generator, for a number that the host needs.
+at::Generator next_host_generator(const at::Generator& generator);
+
+// A CPU generator whose samples are a function of `seed` and `offset` alone.
+at::Generator cpu_generator(uint64_t seed, uint64_t offset);
+
 }  // namespace torch_npu

@@ -111,8 +111,13 @@ def test_a_nan_reaches_only_its_own_row():
 def test_backward_makes_the_same_dropout_mask(causal, dtype):
     tensors, grad = inputs(dtype, 50, 200, group=2)
     zeros = [torch.zeros_like(tensor) for tensor in tensors[:2]]
-    torch.manual_seed(1)
-    kept = attend(*zeros, torch.eye(200, dtype=dtype).npu().expand(2, 2, -1, -1), dropout_p=0.25).cpu() > 0
+
+    def weights(columns):
+        """Those of some keys, from a call of the same shapes, which a GPU gives to the same kernel."""
+        torch.manual_seed(1)
+        return attend(*zeros, columns.npu().expand(2, 2, -1, -1), dropout_p=0.25, is_causal=causal).cpu()
+
+    kept = torch.cat([*map(weights, torch.eye(200, 216, dtype=dtype).split(24, 1))], 3)[..., :200] > 0
     torch.manual_seed(1)
     actual = with_gradients(attend, tensors, grad, dropout_p=0.25, is_causal=causal)
     exact = with_gradients(reference, map(wide, tensors), wide(grad), is_causal=causal, gain=kept.double() / 0.75)

@@ -4,6 +4,8 @@ from op_checks import HALF_TYPES, arrange, assert_rounded, each_dtype, each_layo
 
 pytestmark = pytest.mark.usefixtures("widened_products")
 each_half = each_dtype(dtypes=HALF_TYPES)
+rounds_once = pytest.mark.cpu_engine("on CUDA, PyTorch adds the bias to a half result that it has already rounded")
+winograd = pytest.mark.cpu_engine("a CPU kernel")
 
 
 def convolve(x, weight, bias, stride=1, padding=0, dilation=1, transposed=False, groups=1):
@@ -33,6 +35,7 @@ def assert_convolution(x_shape, weight_shape, dtype, layout="contiguous", **opti
         assert_rounded(actual, expected.detach(), dtype, magnitude=magnitude.detach(), ulps=1 + count.detach().sqrt())
 
 
+@rounds_once
 @each_half
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
@@ -50,6 +53,7 @@ def test_half_types_round_once(x_shape, weight_shape, options, transposed, dtype
     assert_convolution(x_shape, weight_shape, dtype, transposed=transposed, **options)
 
 
+@rounds_once
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("groups", [1, 3])
 def test_weights_of_several_panels(groups, transposed):
@@ -58,8 +62,9 @@ def test_weights_of_several_panels(groups, transposed):
 
 
 @each_layout
-def test_strided_arguments(layout):
-    assert_convolution((2, 5, 6, 7), (4, 5, 3, 3), torch.float16, layout, padding=1)
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=rounds_once), torch.float32], ids=str)
+def test_strided_arguments(dtype, layout):
+    assert_convolution((2, 5, 6, 7), (4, 5, 3, 3), dtype, layout, padding=1)
 
 
 @each_dtype()
@@ -85,6 +90,7 @@ def test_bad_shapes_are_refused(channels):
         convolve(ones(1, channels, 3), weight, None, groups=0)
 
 
+@winograd
 @each_dtype(dtypes=[torch.float32, torch.float16])
 @pytest.mark.parametrize(
     ("x_shape", "outputs", "padding"),
@@ -95,6 +101,7 @@ def test_winograd(x_shape, outputs, padding, dtype):
     assert_convolution(x_shape, (outputs, x_shape[1], 3, 3), dtype, padding=padding)
 
 
+@winograd
 @each_layout
 def test_winograd_on_strided_arguments(layout):
     assert_convolution((2, 129, 17, 16), (130, 129, 3, 3), torch.float32, layout, padding=1)

@@ -186,12 +186,13 @@ def test_views_of_fractal_nz_weights(dtype):
         assert_product(x.npu() @ view(blocked), x, weight)
 
 
-def test_weights_are_neither_widened_nor_unpacked_whole():
+@pytest.mark.parametrize("nz", [False, pytest.param(True, marks=pytest.mark.cpu_engine("cuBLAS cannot read blocks"))])
+def test_weights_are_neither_widened_nor_unpacked_whole(nz):
     weight = normal((4096, 4096), torch.float16)
-    for stored in (weight.npu(), in_nz(weight)):
-        for rows in (1, 20):
-            torch_npu.npu.empty_cache()
-            before = torch_npu.npu.memory_reserved()
-            with threads(2):
-                F.linear(torch.ones(rows, 4096, dtype=torch.float16, device="npu"), stored)
-            assert torch_npu.npu.memory_reserved() - before < weight.nbytes / 2
+    stored = in_nz(weight) if nz else weight.npu()
+    for rows in (1, 20):
+        torch_npu.npu.empty_cache()
+        before = torch_npu.npu.memory_reserved()
+        with threads(2):
+            F.linear(torch.ones(rows, 4096, dtype=torch.float16, device="npu"), stored)
+        assert torch_npu.npu.memory_reserved() - before < weight.nbytes / 2

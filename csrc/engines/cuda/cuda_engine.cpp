@@ -6,6 +6,7 @@
 
 #include <bitset>
 
+#include "bridge/plan.h"
 #include "engines/cuda/heap.h"
 #include "engines/cuda/host_copies.h"
 #include "engines/cuda/host_fallback.h"
@@ -62,6 +63,17 @@ class PrecisionScope {
   std::optional<at::NoTF32Guard> exact_;
 };
 
+// Any argument may be a host tensor without dimensions, which only some of ATen's operators would take beside CUDA
+// tensors. A seed is meant to stay there.
+void bring_host_scalars(const EngineCall& call, c10::Device gpu) {
+  for (const Plan::Argument& argument : call.plan.arguments) {
+    if (!argument.any_device && call.op.schema().arguments()[argument.position].name() != "seed") {
+      map_tensors(torch::jit::peek(call.stack, argument.position, call.plan.argument_count),
+                  [&](at::Tensor tensor) { return tensor.is_cpu() ? tensor.to(gpu) : std::move(tensor); });
+    }
+  }
+}
+
 class CudaEngine final : public Engine {
  public:
   CudaEngine() {
@@ -106,6 +118,8 @@ class CudaEngine final : public Engine {
     const std::string& op = call.op.operator_name().name;
     if (op == "aten::copy_") {
       prepare_copy(call);
+    } else if (!op.starts_with("aten::") || call.plan.replacement) {
+      bring_host_scalars(call, device(workspace_device()));
     }
     const PrecisionScope precision(op);
     try {

@@ -1,6 +1,9 @@
 // log(sigmoid(x)). As on the chip the buffer is empty, and the backward pass works from the input alone.
 #include "kernels/log_sigmoid.h"
 
+#include <ATen/ops/log_sigmoid_backward.h>
+#include <ATen/ops/log_sigmoid_forward.h>
+
 #include "ops/common.h"
 #include "ops/operator.h"
 
@@ -31,10 +34,16 @@ std::tuple<Tensor, Tensor> tuned(const Tensor& self) {
   return {y, buffer};
 }
 
+std::tuple<Tensor, Tensor> cuda(const Tensor& self) {
+  check_floating("log_sigmoid_forward", "self", self);
+  return {std::get<0>(at::log_sigmoid_forward(self.contiguous())), new_output(self, {0})};
+}
+
 const bool registered = Operator("_npu_aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)")
                             .shapes<outputs>()
                             .plain<plain>()
                             .cpu<tuned>()
+                            .cuda<cuda>()
                             .done();
 
 }  // namespace forward
@@ -67,11 +76,17 @@ Tensor tuned(const Tensor& grad_output, const Tensor& self, const Tensor& buffer
   return dx;
 }
 
+Tensor cuda(const Tensor& grad_output, const Tensor& self, const Tensor& buffer) {
+  Tensor dx = output(grad_output, self, buffer);
+  return at::log_sigmoid_backward_out(dx, grad_output, self, buffer);
+}
+
 const bool registered =
     Operator("_npu_aten::log_sigmoid_backward(Tensor grad_output, Tensor self, Tensor buffer) -> Tensor")
         .shapes<output>()
         .plain<plain>()
         .cpu<tuned>()
+        .cuda<cuda>()
         .done();
 
 }  // namespace backward

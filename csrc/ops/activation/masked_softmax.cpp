@@ -77,8 +77,8 @@ Tensor plain(const Tensor& y_grad, const Tensor& y, const Tensor& mask, const Sc
   if (dx.numel() == 0) {
     return dx;
   }
-  const Tensor dy = widen(y_grad);
-  const Tensor p = widen(y);
+  const Tensor dy = widen(y_grad).contiguous();
+  const Tensor p = widen(y).contiguous();
   return dx.copy_(
       ((dy - (dy * p).sum(-1, /*keepdim=*/true)) * p * scale).masked_fill_(effective_mask(y, mask, triu), 0));
 }

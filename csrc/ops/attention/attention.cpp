@@ -2,6 +2,7 @@
 //   out = dropout(softmax(scale * query @ key^T + bias)) @ value
 // Tensors are [batch, heads, positions, size], and several query heads may share a key head. A query that may attend
 // to nothing gives zeros. Dropout's mask is a function of `seed`, an int64 scalar, so backward can make it again.
+// PyTorch's CUDA kernels each have a function of their own, and are given the tensors where they lie.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
@@ -9,6 +10,7 @@
 #include <limits>
 
 #include "ops/attention/core.h"
+#include "ops/attention/fused.h"
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 
@@ -94,6 +96,30 @@ OptionalTensor stock_bias(const Inputs& in) {
   return in.bias.defined() ? OptionalTensor(in.bias.expand_symint(in.shape_by_query(in.key.size(2)))) : std::nullopt;
 }
 
+// With dropout, the choice must not depend on settings that could change before backward.
+std::optional<fused::Call> cuda_call(const Inputs& in) {
+  if (in.dropout == 1 || !fused::takes(in.query, in.value, in.scale)) {
+    return std::nullopt;
+  }
+  const bool wide_bias = in.bias.defined() && in.bias.scalar_type() != in.query.scalar_type();
+  const at::ScalarType dtype = wide_bias ? at::kFloat : in.query.scalar_type();
+  const bool flash = !in.bias.defined() && (!in.causal || in.query.size(2) == in.key.size(2)) &&
+                     fused::flash_takes(dtype, in.key.size(3), in.value.size(3), in.dropout > 0);
+  fused::Call call{.kernel = flash ? fused::Kernel::kFlash : fused::Kernel::kEfficient,
+                   .query = in.query.to(dtype),
+                   .key = in.key.to(dtype),
+                   .value = in.value.to(dtype),
+                   .scale = in.scale,
+                   .window = {.right = in.causal ? 0 : fused::Window::kAll, .from_top_left = true},
+                   .bias = in.bias.defined() ? in.bias.to(dtype) : Tensor(),
+                   .dropout = in.dropout,
+                   .seed = in.dropout > 0 ? in.seed.item<int64_t>() : 0};
+  if (flash && fused::prefers_cudnn(call)) {
+    call.kernel = fused::Kernel::kCudnn;
+  }
+  return call;
+}
+
 namespace forward {
 
 using Results = std::tuple<Tensor, Tensor>;
@@ -123,6 +149,16 @@ Results tuned(const Inputs& in) {
   return {out.copy_(stock_out), logsumexp.copy_(stock_logsumexp)};
 }
 
+Results cuda(const Inputs& in) {
+  check(in);
+  const auto call = cuda_call(in);
+  if (!call) {
+    return on_core<forward_plain>(in);
+  }
+  const auto [out, logsumexp] = fused::forward(*call);
+  return {out.to(in.query.scalar_type()), logsumexp};
+}
+
 template <Results (*kFunction)(const Inputs&)>
 Results entry(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias, bool causal,
               double scale, double dropout, const OptionalTensor& seed) {
@@ -133,6 +169,7 @@ const bool registered = Operator("npu::_npu_attention(" + kInputs + ") -> (Tenso
                             .shapes<entry<outputs>>()
                             .plain<entry<on_core<forward_plain>>>()
                             .cpu<entry<tuned>>()
+                            .cuda<entry<cuda>>()
                             .done();
 
 }  // namespace forward
@@ -147,13 +184,17 @@ struct Saved {
   const Tensor& logsumexp;
 };
 
-Results outputs(const Inputs& in, const Saved& saved) {
+void check_saved(const Inputs& in, const Saved& saved) {
   check(in);
   check_gradient(kOp, "grad", saved.grad, saved.out);
   check_shape(kOp, "out", saved.out, in.shape_by_query(in.value.sym_size(3)));
   check_shape(kOp, "logsumexp", saved.logsumexp, in.query.sym_sizes().slice(0, 3));
   TORCH_CHECK(saved.out.scalar_type() == in.query.scalar_type(), kOp, ": expected out to be ", in.query.scalar_type(),
               ", but got ", saved.out.scalar_type());
+}
+
+Results outputs(const Inputs& in, const Saved& saved) {
+  check_saved(in, saved);
   return {new_heads(in.query, in.query.sym_sizes()), new_heads(in.key, in.key.sym_sizes()),
           new_heads(in.value, in.value.sym_sizes())};
 }
@@ -178,6 +219,19 @@ Results tuned(const Inputs& in, const Saved& saved) {
   return {dquery.copy_(dq), dkey.copy_(dk), dvalue.copy_(dv)};
 }
 
+Results cuda(const Inputs& in, const Saved& saved) {
+  check_saved(in, saved);
+  const auto call = cuda_call(in);
+  if (!call) {
+    return on_core<backward_plain>(in, saved);
+  }
+  const at::ScalarType wide = call->query.scalar_type();
+  const at::ScalarType dtype = in.query.scalar_type();
+  const auto [dquery, dkey, dvalue] =
+      fused::backward(*call, {saved.out.to(wide), saved.logsumexp.to(at::kFloat)}, saved.grad.to(wide));
+  return {dquery.to(dtype), dkey.to(dtype), dvalue.to(dtype)};
+}
+
 template <Results (*kFunction)(const Inputs&, const Saved&)>
 Results entry(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias, bool causal,
               double scale, double dropout, const OptionalTensor& seed, const Tensor& grad, const Tensor& out,
@@ -191,6 +245,7 @@ const bool registered = Operator("npu::_npu_attention_backward(" + kInputs +
                             .shapes<entry<outputs>>()
                             .plain<entry<on_core<backward_plain>>>()
                             .cpu<entry<tuned>>()
+                            .cuda<entry<cuda>>()
                             .done();
 
 }  // namespace backward

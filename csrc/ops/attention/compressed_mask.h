@@ -23,6 +23,13 @@ inline void check_compressed_mask(const char* op, int64_t sparse_mode, const Ten
     rows = std::clamp(sequence.queries, rows, std::min(mask.size(0), kCompressedSize));
     columns = std::clamp(sequence.keys, columns, kCompressedSize);
   }
+  // A GPU answers with one bit, and sends its mask only for the error.
+  if (!mask.is_cpu()) {
+    const Tensor corner = mask.slice(0, 0, rows).slice(1, 0, columns).to(at::kBool);
+    if (corner.equal(corner.new_ones(corner.sizes()).triu_(1))) {
+      return;
+    }
+  }
   const bool readable = mask.is_cpu() && mask.stride(1) == 1;
   const Tensor host = readable ? mask : mask.slice(0, 0, rows).slice(1, 0, columns).contiguous().cpu();
   for (int64_t i = 0; i < rows && columns > 0; ++i) {

@@ -61,6 +61,9 @@ struct Outputs {
   Tensor out;    // [B, N, positions, value size], of the query's dtype or the compute dtype
   Tensor max{};  // [B, N, positions, 1], of the compute dtype; optional
   Tensor sum{};  // likewise
+
+  // Only max + log(sum) will be used, so max need not be the largest score. That saves a GPU its second pass.
+  bool any_max = false;
 };
 
 // Sequences must not share queries or keys. Rows that belong to no sequence are not written.
@@ -74,8 +77,8 @@ struct Gradients {
   Tensor sinks{};
 };
 
-// The plain ones are ATen operations, which serve every engine and can be differentiated. The tuned ones are for the
-// CPU engine, and hand what they lack (float64) to the plain ones.
+// The plain ones are ATen operations, which serve every engine and can be differentiated. The tuned ones use the
+// kernels of the tensors' device, CPU or CUDA, and hand what those lack, such as float64, to the plain ones.
 void forward_plain(const Problem& problem, const Outputs& outputs);
 void forward_tuned(const Problem& problem, const Outputs& outputs);
 

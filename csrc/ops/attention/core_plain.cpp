@@ -34,11 +34,6 @@ Tensor is_kept(const Dropout& dropout, const Tensor& scores) {
   return hash.bitwise_right_shift(8).lt(static_cast<int64_t>(static_cast<float>(dropout.keep) * 0x1p24F));
 }
 
-// A range of a dimension that may be broadcast.
-Tensor part(const Tensor& tensor, int64_t dim, int64_t first, int64_t count) {
-  return tensor.size(dim) == 1 ? tensor.narrow(dim, 0, std::min<int64_t>(count, 1)) : tensor.narrow(dim, first, count);
-}
-
 // Some queries of one sequence, with all its keys. Tensors here are [heads, rows, columns].
 struct Tile {
   const Problem& problem;

@@ -119,6 +119,9 @@ class KernelInputs {
 }  // namespace
 
 void forward_tuned(const Problem& problem, const Outputs& outputs) {
+  if (problem.query.is_cuda()) {
+    return forward_cuda(problem, outputs);
+  }
   Tensor table = check_forward(problem, outputs);
   if (!suits_kernels(problem) || !has_rows(outputs.out)) {
     return forward_plain(problem, outputs);
@@ -130,6 +133,9 @@ void forward_tuned(const Problem& problem, const Outputs& outputs) {
 }
 
 void backward_tuned(const Problem& problem, const Outputs& saved, const Tensor& grad, const Gradients& gradients) {
+  if (problem.query.is_cuda()) {
+    return backward_cuda(problem, saved, grad, gradients);
+  }
   check_backward(problem, saved, grad, gradients);
   const Tensor& dbias = gradients.bias;
   const bool writable = has_rows(gradients.query) && has_rows(gradients.key) && has_rows(gradients.value) &&
@@ -147,7 +153,7 @@ void backward_tuned(const Problem& problem, const Outputs& saved, const Tensor& 
 }
 
 void dropout_bits_tuned(const Dropout& dropout, const Tensor& bits) {
-  TORCH_INTERNAL_ASSERT(bits.is_contiguous());
+  TORCH_INTERNAL_ASSERT(bits.is_cpu() && bits.is_contiguous());
   kernels::launch(kernels::DropoutBits{
       {static_cast<float>(dropout.keep), dropout.seed, nullptr}, bits.mutable_data_ptr<uint8_t>(), bits.numel()});
 }

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/full.h>
 
+#include "kernels/cuda_support.h"
 #include "ops/attention/capture.h"
 #include "ops/attention/fusion_attention.h"
 #include "ops/attention/fusion_attention_call.h"
@@ -318,7 +319,9 @@ const std::array registered = {
 
 template <auto kKernel>
 void add_kernel(torch::Library& library, const std::string& name, DispatchKey key) {
-  library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<kKernel>()));
+  if (key != DispatchKey::CUDA || kernels::has_cuda_kernels()) {
+    library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<kKernel>()));
+  }
 }
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -327,11 +330,13 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
     add_kernel<run_forward<Path::kShapes>>(m, name, DispatchKey::Meta);
     add_kernel<run_forward<Path::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
     add_kernel<run_forward<Path::kTuned>>(m, name, DispatchKey::CPU);
+    add_kernel<run_forward<Path::kTuned>>(m, name, DispatchKey::CUDA);
   }
   for (const char* name : {kBackward, kBackwardV2, kOwnBackward}) {
     add_kernel<run_backward<Path::kShapes>>(m, name, DispatchKey::Meta);
     add_kernel<run_backward<Path::kPlain>>(m, name, DispatchKey::CompositeExplicitAutograd);
     add_kernel<run_backward<Path::kTuned>>(m, name, DispatchKey::CPU);
+    add_kernel<run_backward<Path::kTuned>>(m, name, DispatchKey::CUDA);
   }
   add_kernel<v3::forward_shapes>(m, kForwardV3, DispatchKey::Meta);
   add_kernel<v3::backward_shapes>(m, kBackwardV3, DispatchKey::Meta);

@@ -206,6 +206,7 @@ std::tuple<Tensor, Tensor> attend(const Arguments& args, void (*forward)(const P
   if (args.wants_lse) {
     views.max = lse_axes(geometry).view(lse, args.heads, batch);
     views.sum = lse_axes(geometry).view(sum, args.heads, batch);
+    views.any_max = true;
   }
   forward(problem, views);
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <variant>
 
+#include "kernels/cuda_support.h"
 #include "ops/attention/capture.h"
 #include "ops/attention/infer.h"
 #include "ops/operator.h"
@@ -179,10 +180,13 @@ std::tuple<Tensor, Tensor> tuned(const Arguments& args) { return attend(args, fo
 constexpr c10::DispatchKey kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
 
 void define(torch::Library& library, const std::string& text, Family family,
-            std::initializer_list<std::pair<c10::DispatchKey, Function>> kernels) {
+            std::initializer_list<std::pair<c10::DispatchKey, Function>> functions) {
   Operator(text).done();
   const c10::FunctionSchema schema = torch::jit::parseSchema(text);
-  for (const auto& [key, function] : kernels) {
+  for (const auto& [key, function] : functions) {
+    if (key == c10::DispatchKey::CUDA && !kernels::has_cuda_kernels()) {
+      continue;
+    }
     auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, family, function));
     library.impl(schema.name().c_str(), torch::dispatch(key, std::move(kernel)));
   }
@@ -190,7 +194,10 @@ void define(torch::Library& library, const std::string& text, Family family,
 
 void define_attention(torch::Library& library, const std::string& text, Family family) {
   define(library, text, family,
-         {{c10::DispatchKey::Meta, outputs}, {kAnyDevice, plain}, {c10::DispatchKey::CPU, tuned}});
+         {{c10::DispatchKey::Meta, outputs},
+          {kAnyDevice, plain},
+          {c10::DispatchKey::CPU, tuned},
+          {c10::DispatchKey::CUDA, tuned}});
 }
 
 void define_fused(torch::Library& library, const char* name, Family family, const char* arguments,

@@ -65,8 +65,6 @@ struct Operands {
   }
 };
 
-Tensor on_host(const Tensor& lengths) { return lengths.to(at::kCPU, at::kLong); }
-
 namespace paged {
 
 constexpr const char* kOp = "_npu_paged_attention";
@@ -94,8 +92,7 @@ void attend(const Tensor& query, const Tensor& key_cache, const Tensor& value_ca
   check(query, key_cache, value_cache, num_kv_heads, num_heads, scale, block_table, context_lens, out, workspace);
   const int64_t kv_heads = resolve_kv_heads(num_heads, num_kv_heads);
   const int64_t batch = context_lens.size(0);
-  const Tensor host = on_host(context_lens);
-  const auto lengths = host.accessor<const int64_t, 1>();
+  const Indices lengths = read_indices(context_lens);
   std::vector<Sequence> sequences(batch);
   for (int64_t b = 0; b < batch; ++b) {
     sequences[b] = {.first_query = b, .queries = 1, .keys = lengths[b]};
@@ -126,6 +123,7 @@ const bool registered =
         .shapes<check>()
         .plain<attend<forward_plain>>()
         .cpu<attend<forward_tuned>>()
+        .cuda<attend<forward_tuned>>()
         .done() &&
     Operator(c10::str("atb::_npu_paged_attention_get_workspace", kArguments, ") -> Tensor")).plain<workspace>().done();
 
@@ -152,13 +150,13 @@ void check(const Tensor& query, const Tensor& key, const Tensor& value, const Te
 
 std::vector<Sequence> read_sequences(const Tensor& seq_len, int64_t query_tokens, int64_t key_tokens,
                                      const Tensor& mask) {
-  const Tensor host = on_host(seq_len).expand({2, -1});
-  const auto lengths = host.accessor<const int64_t, 2>();
+  const Indices lengths = read_indices(seq_len.expand({2, -1}));
+  const int64_t batch = seq_len.size(-1);
   std::vector<Sequence> sequences;
   Sequence next;
-  for (int64_t b = 0; b < host.size(1); ++b) {
-    next.queries = lengths[0][b];
-    next.keys = lengths[1][b];
+  for (int64_t b = 0; b < batch; ++b) {
+    next.queries = lengths[b];
+    next.keys = lengths[batch + b];
     TORCH_CHECK(next.queries >= 0 && next.queries <= query_tokens - next.first_query && next.keys >= 0 &&
                     next.keys <= key_tokens - next.first_key,
                 kOp, ": expected seq_len to hold lengths that add up to at most ", query_tokens, " queries and ",
@@ -175,7 +173,7 @@ std::vector<Sequence> read_sequences(const Tensor& seq_len, int64_t query_tokens
 // Whether the sequences' part of the mask is 0 up to the diagonal and hides everything after it. Nearly every caller's
 // is, and as a band it needs half the products.
 bool is_causal(const Tensor& mask, const std::vector<Sequence>& sequences) {
-  if (!mask.is_cpu() || mask.dim() != 2 || mask.stride(1) != 1 || mask.element_size() != sizeof(uint16_t)) {
+  if (mask.dim() != 2 || mask.stride(1) != 1 || mask.element_size() != sizeof(uint16_t)) {
     return false;
   }
   int64_t rows = 0;
@@ -183,6 +181,10 @@ bool is_causal(const Tensor& mask, const std::vector<Sequence>& sequences) {
   for (const Sequence& sequence : sequences) {
     rows = std::max(rows, sequence.queries);
     columns = std::max(columns, sequence.keys);
+  }
+  if (!mask.is_cpu()) {
+    const Tensor corner = mask.slice(0, 0, rows).slice(1, 0, columns);
+    return corner.equal(corner.new_full(corner.sizes(), mask.scalar_type() == at::kBFloat16 ? 1 : -INFINITY).triu_(1));
   }
   const uint16_t hides = mask.scalar_type() == at::kBFloat16 ? at::BFloat16(1).x : at::Half(-INFINITY).x;
   for (int64_t i = 0; i < rows && columns > 0; ++i) {
@@ -225,6 +227,7 @@ const bool registered =
         .shapes<check>()
         .plain<attend<forward_plain>>()
         .cpu<attend<forward_tuned>>()
+        .cuda<attend<forward_tuned>>()
         .done();
 
 }  // namespace flash

@@ -240,12 +240,14 @@ const bool registered_before =
         .shapes<alltoallv_gmm<Path::kShapes>>()
         .plain<alltoallv_gmm<Path::kPlain>>()
         .cpu<alltoallv_gmm<Path::kTuned>>()
+        .cuda<alltoallv_gmm<Path::kTuned>>()
         .done();
 
 const bool registered_after = Operator(schema("npu_gmm_alltoallv", "", "(Tensor, Tensor)"))
                                   .shapes<gmm_alltoallv<Path::kShapes>>()
                                   .plain<gmm_alltoallv<Path::kPlain>>()
                                   .cpu<gmm_alltoallv<Path::kTuned>>()
+                                  .cuda<gmm_alltoallv<Path::kTuned>>()
                                   .done();
 
 }  // namespace

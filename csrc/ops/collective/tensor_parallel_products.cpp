@@ -212,6 +212,7 @@ const bool registered =
         .shapes<compute<Path::kShapes>>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<compute<Path::kTuned>>()
         .done();
 
 }  // namespace all_reduce
@@ -309,6 +310,7 @@ const bool registered =
         .shapes<compute<Path::kShapes>>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<compute<Path::kTuned>>()
         .done();
 
 }  // namespace all_gather
@@ -349,6 +351,7 @@ const bool registered =
         .shapes<compute<Path::kShapes>>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<compute<Path::kTuned>>()
         .done();
 
 }  // namespace reduce_scatter

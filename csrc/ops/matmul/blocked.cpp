@@ -31,7 +31,7 @@ Tensor plain(const OptionalTensor& addend, const Tensor& a, const Tensor& blocks
   check_blocks(blocks, columns);
   const Tensor matrix = blocks.transpose(-3, -2).flatten(-2).narrow(-1, 0, columns);
   const Tensor b = transposed ? matrix.mT() : matrix;
-  const Tensor term = addend.value_or(a.new_zeros({}));
+  const Tensor term = addend ? *addend : a.new_zeros({});
   return b.dim() == 2 ? at::addmm(term, a, b, beta, alpha) : at::baddbmm(term, a, b, beta, alpha);
 }
 

@@ -58,6 +58,11 @@ struct Call {
     const Tensor& x = problem.x[0];
     const bool rounds_later = activation != kIdentity || (x.is_floating_point() && dtype() != x.scalar_type());
     const std::vector<Span> spans = problem.read_spans();
+    if (problem.is_one_product() && problem.terms.bias.empty() && !rounds_later) {
+      if (Tensor y = multiply_stacked(kPath, x, problem.weight[0], spans); y.defined()) {
+        return {std::move(y)};
+      }
+    }
     Tensors results = problem.new_outputs(spans, rounds_later ? compute_dtype(x) : dtype());
     std::vector<Product> products;
     for (const Group& group : problem.groups(spans, results)) {
@@ -168,12 +173,14 @@ const bool registered =
         .shapes<with_tensor<&Call::outputs>>()
         .plain<with_tensor<&Call::compute<Path::kPlain>>>()
         .cpu<with_tensor<&Call::compute<Path::kTuned>>>()
+        .cuda<with_tensor<&Call::compute<Path::kTuned>>>()
         .done();
 
 const bool registered_list = Operator(schema(".List", "int[]?", "ScalarType? output_dtype=None"))
                                  .shapes<with_list<&Call::outputs>>()
                                  .plain<with_list<&Call::compute<Path::kPlain>>>()
                                  .cpu<with_list<&Call::compute<Path::kTuned>>>()
+                                 .cuda<with_list<&Call::compute<Path::kTuned>>>()
                                  .done();
 
 }  // namespace

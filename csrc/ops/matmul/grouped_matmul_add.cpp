@@ -100,12 +100,14 @@ const bool registered = Operator("npu::npu_grouped_matmul_add(Tensor self, " + k
                             .shapes<Add::output>()
                             .plain<Add::compute<Path::kPlain>>()
                             .cpu<Add::compute<Path::kTuned>>()
+                            .cuda<Add::compute<Path::kTuned>>()
                             .done();
 
 const bool registered_in_place = Operator("npu::npu_grouped_matmul_add_(Tensor(a!) self, " + kRest + " -> Tensor(a!)")
                                      .shapes<Add::check>()
                                      .plain<Add::update<Path::kPlain>>()
                                      .cpu<Add::update<Path::kTuned>>()
+                                     .cuda<Add::update<Path::kTuned>>()
                                      .done();
 
 }  // namespace

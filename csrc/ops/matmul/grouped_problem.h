@@ -38,6 +38,9 @@ struct GroupedProblem {
   // Only if this is true do the outputs' shapes depend on the spans.
   bool splits_rows() const { return !single_output && shares_x() && !splits_depth; }
 
+  // Whether one x and one weight hold all the groups, as multiply_stacked takes them, and give one output.
+  bool is_one_product() const { return single_output && (splits_depth ? shares_weight() : shares_x() && stacked()); }
+
   std::vector<Tensor> new_outputs(const std::vector<Span>& spans, at::ScalarType dtype) const;
 
   // The groups that have something to compute. The rest of the outputs is set to zero.

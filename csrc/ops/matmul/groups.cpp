@@ -1,10 +1,11 @@
 #include "ops/matmul/groups.h"
 
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
 #include "kernels/grouped_gemm.h"
+#include "ops/matmul/cublas.h"
 #include "ops/matmul/gemm.h"
-
 #include "ops/moe/indices.h"
 
 namespace torch_npu::ops {
@@ -13,12 +14,24 @@ namespace {
 // From this many elements of b, a product keeps the threads busy by itself.
 constexpr int64_t kLargeWeights = 131072;
 
-void multiply_plain(const Product& product, bool accumulate) {
-  Tensor result = at::mm(widen(product.a), widen(product.b));
+void store(const Product& product, Tensor sums, bool accumulate) {
   if (product.bias.defined()) {
-    result += product.bias;
+    sums += product.bias;
   }
-  accumulate ? product.out.add_(result) : product.out.copy_(result);
+  accumulate ? product.out.add_(sums) : product.out.copy_(sums);
+}
+
+// cuBLAS adds one term to the sums before it rounds them, if that has the operands' dtype.
+void multiply_cuda(const Product& product, bool accumulate) {
+  auto [a, b, bias, out] = product;
+  const bool own_dtype = out.dtype() == a.dtype() && (!bias.defined() || (bias.dtype() == a.dtype() && !accumulate));
+  if (!own_dtype) {
+    store(product, cublas::wide_product(a, b), accumulate);
+  } else if (accumulate || bias.defined()) {
+    at::addmm_out(out, accumulate ? out : bias, a, b);
+  } else {
+    at::mm_out(out, a, b);
+  }
 }
 
 kernels::GroupGemm as_task(const Product& product, kernels::Dtype dtype, bool accumulate) {
@@ -81,13 +94,33 @@ std::vector<Span> GroupList::read(const char* op, int64_t groups, int64_t extent
   return spans;
 }
 
+Tensor multiply_stacked(Path path, const Tensor& a, const Tensor& b, const std::vector<Span>& spans) {
+  if (path != Path::kTuned || !a.is_cuda() || !cublas::is_grouped_product(a, b, std::ssize(spans))) {
+    return {};
+  }
+  Indices ends;
+  ends.reserve(spans.size());
+  for (const auto [begin, size] : spans) {
+    const int64_t end = ends.empty() ? 0 : ends.back();
+    if (size > 0 && begin != end) {
+      return {};
+    }
+    ends.push_back(end + size);
+  }
+  return cublas::grouped_product(a, b, ends);
+}
+
 void multiply_groups(Path path, const std::vector<Product>& products, bool accumulate) {
   std::vector<Product> queued;  // keeps any copies alive
   std::vector<kernels::GroupGemm> tasks;
   for (const Product& given : products) {
     const auto dtype = kernel_dtype(given.a);
     if (path == Path::kPlain || !dtype || given.a.numel() == 0 || given.b.numel() == 0) {
-      multiply_plain(given, accumulate);
+      store(given, at::mm(widen(given.a), widen(given.b)), accumulate);
+      continue;
+    }
+    if (given.a.is_cuda()) {
+      multiply_cuda(given, accumulate);
       continue;
     }
     Product product{with_lines(given.a), with_lines(given.b),

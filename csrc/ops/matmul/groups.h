@@ -40,4 +40,8 @@ struct Product {
 // The products all have the same dtypes. With `accumulate`, each is added to its `out`.
 void multiply_groups(Path path, const std::vector<Product>& products, bool accumulate = false);
 
+// All groups in one launch, or undefined if the device has no such kernel for them. With b [groups, k, n] the spans
+// divide the rows of a, and the result is [m, n]. With b [k, n] they divide k, and it is [groups, m, n].
+Tensor multiply_stacked(Path path, const Tensor& a, const Tensor& b, const std::vector<Span>& spans);
+
 }  // namespace torch_npu::ops

@@ -50,6 +50,7 @@ const bool registered = Operator("atb::_npu_matmul_add_fp32(Tensor x, Tensor wei
                             .shapes<check>()
                             .plain<accumulate<Path::kPlain>>()
                             .cpu<accumulate<Path::kTuned>>()
+                            .cuda<accumulate<Path::kTuned>>()
                             .done();
 
 }  // namespace

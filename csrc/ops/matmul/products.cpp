@@ -1,5 +1,6 @@
 // ATen's matrix products. Without instructions for half types, PyTorch's CPU kernels for them are up to 300 times
 // slower than for float. Whatever our kernel does not take, bad arguments included, goes on to PyTorch's.
+// On CUDA tensors the definition is cuBLAS already.
 #include <ATen/ops/addbmm.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/addmv.h>
@@ -37,9 +38,10 @@ Tensor addmv(const Tensor& self, const Tensor& mat, const Tensor& vec, const Sca
 }
 
 // A sum of products is one product with the batches side by side, and so is rounded once.
+template <auto kAddmm>
 Tensor addbmm(const Tensor& self, const Tensor& a, const Tensor& b, const Scalar& beta, const Scalar& alpha) {
   if (a.dim() == 3 && a.itemsize() == 2 && is_gemm(a, b.sizes(), b.scalar_type(), {})) {
-    return affine_product<2, at::_ops::addmm::call>(self, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta, alpha);
+    return kAddmm(self, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta, alpha);
   }
   return at::_ops::addbmm::call(self, a, b, beta, alpha);
 }
@@ -48,7 +50,13 @@ const bool registered = tune_aten<at::_ops::mm, product<2, at::_ops::mm::call>>(
                         tune_aten<at::_ops::bmm, product<3, at::_ops::bmm::call>>() &&
                         tune_aten<at::_ops::addmm, affine_product<2, at::_ops::addmm::call>>() &&
                         tune_aten<at::_ops::baddbmm, affine_product<3, at::_ops::baddbmm::call>>() &&
-                        tune_aten<at::_ops::addmv, addmv>() && tune_aten<at::_ops::addbmm, addbmm>();
+                        tune_aten<at::_ops::addmv, addmv>() &&
+                        Operator(c10::str("_npu_aten::", at::_ops::addbmm::schema_str))
+                            .shapes<at::_ops::addbmm::call>()
+                            .plain<at::_ops::addbmm::call>()
+                            .cpu<addbmm<affine_product<2, at::_ops::addmm::call>>>()
+                            .cuda<addbmm<at::_ops::addmm::call>>()
+                            .done();
 
 }  // namespace
 }  // namespace torch_npu::ops

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "ops/matmul/cublas.h"
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 #include "ops/quant/encoding.h"
@@ -70,6 +71,9 @@ struct Problem {
       return widen(a).bmm(widen(b));
     }
     const bool wide = bias.defined() || scale.defined();
+    if (a.is_cuda()) {
+      return wide && a.numel() > 0 ? cublas::wide_product(a, b) : a.bmm(b);
+    }
     const Tensor left = wide ? widen(a) : a;
     const Tensor right = wide ? widen(b) : b;
     return prefers_gemm(left, right, {}) ? gemm(left, right, {}) : left.bmm(right);
@@ -118,6 +122,7 @@ const bool registered =
         .shapes<run<Path::kShapes>>()
         .plain<run<Path::kPlain>>()
         .cpu<run<Path::kTuned>>()
+        .cuda<run<Path::kTuned>>()
         .done();
 
 }  // namespace

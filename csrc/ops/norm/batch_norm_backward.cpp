@@ -1,4 +1,6 @@
 // SyncBatchNorm's backward pass: one rank's sums, and the input gradient from the sums of all ranks.
+#include <ATen/ops/batch_norm_backward_elemt.h>
+#include <ATen/ops/batch_norm_backward_reduce.h>
 #include <ATen/ops/stack.h>
 
 #include "ops/norm/channels.h"
@@ -30,13 +32,26 @@ Results outputs(const Tensor& grad_out, const Tensor& input, const Tensor& mean,
   return {make(input_g), make(input_g), make(weight_g), make(bias_g)};
 }
 
+Tensor fill(const Tensor& out, const Tensor& values) { return out.defined() ? out.copy_(values) : out; }
+
 template <class Passes>
 Results compute(const Tensor& grad_out, const Tensor& input, const Tensor& mean, const Tensor& invstd,
                 const OptionalTensor& weight, bool input_g, bool weight_g, bool bias_g) {
   const auto [a, b, c, d] = outputs(grad_out, input, mean, invstd, weight, input_g, weight_g, bias_g);
   const auto [sum_dy, sum_dy_xmu] = Passes::sums(input, grad_out, per_channel(mean));
-  const auto fill = [](const Tensor& out, const Tensor& values) { return out.defined() ? out.copy_(values) : out; };
   return {fill(a, sum_dy), fill(b, sum_dy_xmu), fill(c, sum_dy_xmu * per_channel(invstd)), fill(d, sum_dy)};
+}
+
+Results cuda(const Tensor& grad_out, const Tensor& input, const Tensor& mean, const Tensor& invstd,
+             const OptionalTensor& weight, bool input_g, bool weight_g, bool bias_g) {
+  if (input.numel() == 0) {
+    return compute<PlainPasses>(grad_out, input, mean, invstd, weight, input_g, weight_g, bias_g);
+  }
+  const auto [a, b, c, d] = outputs(grad_out, input, mean, invstd, weight, input_g, weight_g, bias_g);
+  const auto [sum_dy, sum_dy_xmu, dweight, dbias] = at::batch_norm_backward_reduce(
+      cuda_activations(grad_out, input), cuda_activations(input, input), cuda_vector(mean, input),
+      cuda_vector(invstd, input), cuda_vector(weight, input, 1), input_g, weight_g, bias_g);
+  return {fill(a, sum_dy), fill(b, sum_dy_xmu), fill(c, dweight), fill(d, dbias)};
 }
 
 const bool registered =
@@ -46,6 +61,7 @@ const bool registered =
         .shapes<outputs>()
         .plain<compute<PlainPasses>>()
         .cpu<compute<TunedPasses>>()
+        .cuda<cuda>()
         .done();
 
 }  // namespace reduce
@@ -78,6 +94,19 @@ Tensor compute(const Tensor& grad_out, const Tensor& input, const Tensor& mean, 
   return dx;
 }
 
+// PyTorch's kernel counts in int32, so it is given the sums of one element.
+Tensor cuda(const Tensor& grad_out, const Tensor& input, const Tensor& mean, const Tensor& invstd,
+            const OptionalTensor& weight, const Tensor& sum_dy, const Tensor& sum_dy_xmu, const Tensor& count) {
+  if (Tensor dx = output(grad_out, input, mean, invstd, weight, sum_dy, sum_dy_xmu, count); dx.numel() == 0) {
+    return dx;
+  }
+  const double total = total_count(kOp, count);
+  return at::batch_norm_backward_elemt(cuda_activations(grad_out, input), cuda_activations(input, input),
+                                       cuda_vector(mean, input), cuda_vector(invstd, input),
+                                       cuda_vector(weight, input, 1), cuda_vector(sum_dy, input) / total,
+                                       cuda_vector(sum_dy_xmu, input) / total, input.new_ones({1}, at::kInt));
+}
+
 const bool registered =
     Operator(
         "_npu_aten::batch_norm_backward_elemt(Tensor grad_out, Tensor input, Tensor mean, Tensor invstd, "
@@ -85,6 +114,7 @@ const bool registered =
         .shapes<output>()
         .plain<compute<PlainPasses>>()
         .cpu<compute<TunedPasses>>()
+        .cuda<cuda>()
         .done();
 
 }  // namespace elemt

@@ -1,4 +1,6 @@
 // One rank's part of SyncBatchNorm's forward pass: its statistics, and normalising by the merged ones.
+#include <ATen/ops/batch_norm_elemt.h>
+#include <ATen/ops/batch_norm_stats.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -38,10 +40,18 @@ std::tuple<Tensor, Tensor> compute(const Tensor& input, double eps) {
   return {mean.copy_(origin + offset), invstd.copy_(((squares / count - offset.square()).clamp_min(0) + eps).rsqrt())};
 }
 
+// Without eps, PyTorch's kernel gives a constant channel an invstd of 0.
+std::tuple<Tensor, Tensor> cuda(const Tensor& input, double eps) {
+  check_activations("batch_norm_stats", input);
+  return input.numel() == 0 || eps == 0 ? compute<PlainPasses>(input, eps)
+                                        : at::batch_norm_stats(cuda_activations(input, input), eps);
+}
+
 const bool registered = Operator("_npu_aten::batch_norm_stats(Tensor input, float eps) -> (Tensor, Tensor)")
                             .shapes<outputs>()
                             .plain<compute<PlainPasses>>()
                             .cpu<compute<TunedPasses>>()
+                            .cuda<cuda>()
                             .done();
 
 }  // namespace stats
@@ -93,12 +103,22 @@ Tensor compute(const Tensor& input, const OptionalTensor& weight, const Optional
   return y;
 }
 
+Tensor cuda(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& mean,
+            const Tensor& invstd, double eps) {
+  Tensor y = output(input, weight, bias, mean, invstd, eps);
+  return y.numel() == 0 ? y
+                        : at::batch_norm_elemt_out(y, cuda_activations(input, input), cuda_vector(weight, input, 1),
+                                                   cuda_vector(bias, input), cuda_vector(mean, input),
+                                                   cuda_vector(invstd, input), eps);
+}
+
 const bool registered = Operator(
                             "_npu_aten::batch_norm_elemt(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, "
                             "Tensor invstd, float eps) -> Tensor")
                             .shapes<output>()
                             .plain<compute<PlainPasses>>()
                             .cpu<compute<TunedPasses>>()
+                            .cuda<cuda>()
                             .done();
 
 }  // namespace elemt

@@ -44,6 +44,17 @@ inline Tensor new_activations(const Tensor& input) {
   return at::empty_symint(input.sym_sizes(), input.options(), input.suggest_memory_format());
 }
 
+// What PyTorch's CUDA kernels take in every release: activations that are dense in the input's memory format, and
+// contiguous [channels] vectors of the compute dtype.
+inline Tensor cuda_activations(const Tensor& tensor, const Tensor& input) {
+  return tensor.contiguous(input.suggest_memory_format());
+}
+
+inline Tensor cuda_vector(const OptionalTensor& tensor, const Tensor& input, double absent = 0) {
+  return tensor.has_value() && tensor->defined() ? tensor->flatten().to(compute_dtype(input)).contiguous()
+                                                 : new_per_channel(input, compute_dtype(input)).fill_(absent);
+}
+
 // The chip's rule for merged statistics and gradient sums.
 inline at::ScalarType statistics_dtype(const Tensor& input, const Tensor& mean) {
   return input.scalar_type() == at::kHalf && mean.scalar_type() == at::kHalf ? at::kHalf : compute_dtype(input);

@@ -1,11 +1,15 @@
-// With aten::_int_mm, whose CPU kernel is a scalar loop on processors without AVX-512 VNNI.
+// With aten::_int_mm, whose CPU kernel is a scalar loop on processors without AVX-512 VNNI, and whose CUDA
+// kernel takes only some sizes and strides.
 #include "ops/quant/product.h"
 
 #include <ATen/ops/_int_mm.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
 #include "kernels/quant_gemm.h"
 #include "kernels/vnni.h"
+#include "ops/matmul/cublas.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops {
@@ -102,6 +106,50 @@ Tensor kernel_groups(const Tensor& values, int64_t groups, int64_t n, bool trans
   return transposed || expanded.stride(1) == 1 ? expanded : expanded.contiguous();
 }
 
+// The sums of a @ b, from those of a product of two matrices. The batches of a that share a matrix are further rows.
+template <class Multiply>
+Tensor batched_sums(const Tensor& a, const Tensor& b, const Multiply& multiply) {
+  if (b.dim() == 2) {
+    return multiply(a.flatten(0, -2), b).unflatten(0, a.sizes().slice(0, a.dim() - 1));
+  }
+  const int64_t rank = std::max(a.dim(), b.dim());
+  const auto count = [&](const Tensor& tensor) { return tensor.dim() == rank ? tensor.size(0) : 1; };
+  std::vector<Tensor> parts(std::max(count(a), count(b)));
+  for (int64_t i = 0; i < std::ssize(parts); ++i) {
+    const auto part = [&](const Tensor& tensor) { return tensor.dim() == rank ? tensor[i % tensor.size(0)] : tensor; };
+    parts[i] = batched_sums(part(a), part(b), multiply);
+  }
+  return at::stack(parts);
+}
+
+// A half type holds int8 values exactly, but not their products with a scale. So each group of k is multiplied as it
+// is, and scaled afterwards:  (a @ values + rowsum(a) * offset) * scale
+Tensor scaled_sums(const Tensor& a, const Tensor& values, const QuantizedWeight& b, int64_t group) {
+  constexpr int64_t kMostSums = 0x4000000;  // held at once
+  const int64_t m = a.size(0);
+  const int64_t n = values.size(1);
+  const int64_t groups = (a.size(1) + group - 1) / group;
+  const int64_t spare = groups * group - a.size(1);
+  const Tensor left =
+      (spare == 0 ? a : at::constant_pad_nd(a, {0, spare})).unflatten(1, {groups, group}).transpose(0, 1);
+  const Tensor right =
+      (spare == 0 ? values : at::constant_pad_nd(values, {0, 0, 0, spare})).unflatten(0, {groups, group});
+  const int64_t step = std::max<int64_t>(kMostSums / (m * n), 1);
+  Tensor total;
+  for (int64_t first = 0; first < groups; first += step) {
+    const auto some = [&](const Tensor& all) { return all.slice(0, first, first + step); };
+    const auto factors = [&](const Tensor& all) { return some(all.expand({groups, n})).to(at::kFloat).unsqueeze(1); };
+    const Tensor sums = cublas::wide_product(some(left), some(right).to(a.scalar_type()));
+    if (b.offset.defined()) {
+      sums.addcmul_(some(left).sum(2, /*keepdim=*/true, at::kFloat), factors(b.offset));
+    }
+    sums.mul_(factors(b.scale));
+    const Tensor term = sums.size(0) == 1 ? sums[0] : sums.sum(0);
+    total = total.defined() ? total.add_(term) : term;
+  }
+  return total;
+}
+
 Tensor int_mm(const Tensor& a, const Tensor& b) {
   if (a.dim() != 2 || b.dim() != 2 || a.size(1) != b.size(0) || a.scalar_type() != at::kChar ||
       b.scalar_type() != at::kChar) {
@@ -112,7 +160,12 @@ Tensor int_mm(const Tensor& a, const Tensor& b) {
   return out;
 }
 
-const bool registered = tune_aten<at::_ops::_int_mm, int_mm>();
+const bool registered = Operator(c10::str("_npu_aten::", at::_ops::_int_mm::schema_str))
+                            .shapes<at::_ops::_int_mm::call>()
+                            .plain<at::_ops::_int_mm::call>()
+                            .cpu<int_mm>()
+                            .cuda<int_mm>()
+                            .done();
 
 }  // namespace
 
@@ -121,6 +174,9 @@ void int8_product(Path path, const Tensor& a, const Tensor& b, const Epilogue& e
     // Exact in double, for which every engine has a fast product.
     plain_epilogue(a.to(at::kDouble).matmul(b.to(at::kDouble)).to(at::kLong).to(at::kInt), epilogue, out);
     return;
+  }
+  if (a.is_cuda()) {
+    return plain_epilogue(batched_sums(a, b, cublas::int8_product), epilogue, out);
   }
   for_each_matrix(a, b, is_stored_by_columns(b), epilogue, out, [](const kernels::QuantGemm& task, const Tensor& left) {
     kernels::launch(kernels::Int8Gemm{task, left.const_data_ptr<int8_t>(), kernels::has_vnni()});
@@ -134,7 +190,13 @@ void dequantized_product(Path path, const Tensor& a, const QuantizedWeight& b, c
   const int64_t n = out.size(-1);
   const int64_t group = b.group > 0 && b.group < k ? b.group : (k / kUnit + 1) * kUnit;
   const int64_t groups = (k + group - 1) / group;
-  if (!has_kernel(path, a, out) || group % kUnit != 0) {
+  if (has_kernel(path, a, out) && a.is_cuda() && a.scalar_type() != at::kFloat) {
+    const auto multiply = [&](const Tensor& rows, const Tensor& values) {
+      return scaled_sums(rows, values, b, std::min(group, k));
+    };
+    return plain_epilogue(batched_sums(a, unpack_weight(b.values, k), multiply), epilogue, out);
+  }
+  if (!has_kernel(path, a, out) || a.is_cuda() || group % kUnit != 0) {
     const at::ScalarType wide = compute_dtype(a);
     const auto each_row = [&](const Tensor& values) {
       return groups > 1 ? values.to(wide).expand({groups, n}).repeat_interleave(group, 0).narrow(0, 0, k)

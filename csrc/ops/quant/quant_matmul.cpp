@@ -221,6 +221,7 @@ const bool registered =
         .shapes<compute<Path::kShapes>>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<compute<Path::kTuned>>()
         .done();
 
 }  // namespace quant_matmul
@@ -298,6 +299,7 @@ const bool registered =
         .shapes<compute<Path::kShapes>>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<compute<Path::kTuned>>()
         .done();
 
 }  // namespace weight_quant

@@ -1,5 +1,9 @@
 // The pointwise part of LSTM and GRU cells. PyTorch asks every accelerator for these, and the CPU has none.
 // Gates are [batch, gates * hidden], in PyTorch's order, and states are [batch, hidden].
+#include <ATen/ops/_thnn_fused_gru_cell.h>
+#include <ATen/ops/_thnn_fused_gru_cell_backward.h>
+#include <ATen/ops/_thnn_fused_lstm_cell.h>
+#include <ATen/ops/_thnn_fused_lstm_cell_backward_impl.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -49,6 +53,25 @@ Tensor sum_batch_into(const Tensor& out, const Tensor& grad_gates) {
 // The derivatives of sigmoid and tanh, from their values.
 Tensor sigmoid_slope(const Tensor& y) { return y * (1 - y); }
 Tensor tanh_slope(const Tensor& y) { return 1 - y.square(); }
+
+bool is_given(const OptionalTensor& tensor) { return tensor.has_value() && tensor->defined(); }
+
+// PyTorch's CUDA kernels save the same workspaces, and take tensors of one dtype.
+bool suits_cuda(const Tensor& state, std::initializer_list<OptionalTensor> others) {
+  return state.numel() > 0 && std::ranges::all_of(others, [&](const OptionalTensor& other) {
+           return !other.has_value() || !other->defined() || other->dtype() == state.dtype();
+         });
+}
+
+// They also take both biases or neither.
+template <auto kOutputs, auto kPlain, auto kKernel>
+auto cuda_cell(const Tensor& input_gates, const Tensor& hidden_gates, const Tensor& state,
+               const OptionalTensor& input_bias, const OptionalTensor& hidden_bias) {
+  kOutputs(input_gates, hidden_gates, state, input_bias, hidden_bias);
+  const bool suits = suits_cuda(state, {input_gates, hidden_gates, input_bias, hidden_bias}) &&
+                     is_given(input_bias) == is_given(hidden_bias);
+  return (suits ? kKernel : kPlain)(input_gates, hidden_gates, state, input_bias, hidden_bias);
+}
 
 // cy = f * cx + i * g,  hy = o * tanh(cy). The workspace is the activated gates.
 namespace lstm {
@@ -102,12 +125,20 @@ Results backward(const OptionalTensor& grad_hy, const OptionalTensor& grad_cy, c
   return {grad_gates.copy_(gates), grad_cx.copy_(dc * gate[1]), sum_batch_into(grad_bias, gates)};
 }
 
+Results cuda_backward(const OptionalTensor& grad_hy, const OptionalTensor& grad_cy, const Tensor& cx, const Tensor& cy,
+                      const Tensor& workspace, bool has_bias) {
+  backward_outputs(grad_hy, grad_cy, cx, cy, workspace, has_bias);
+  const bool suits = suits_cuda(cx, {grad_hy, grad_cy, cy, workspace}) && (is_given(grad_hy) || is_given(grad_cy));
+  return (suits ? at::_thnn_fused_lstm_cell_backward_impl : backward)(grad_hy, grad_cy, cx, cy, workspace, has_bias);
+}
+
 const bool forward_registered =
     Operator(
         "_npu_aten::_thnn_fused_lstm_cell(Tensor input_gates, Tensor hidden_gates, Tensor cx, "
         "Tensor? input_bias=None, Tensor? hidden_bias=None) -> (Tensor, Tensor, Tensor)")
         .shapes<outputs>()
         .plain<plain>()
+        .cuda<cuda_cell<outputs, plain, at::_thnn_fused_lstm_cell>>()
         .done();
 
 const bool backward_registered =
@@ -116,6 +147,7 @@ const bool backward_registered =
         "Tensor workspace, bool has_bias) -> (Tensor, Tensor, Tensor)")
         .shapes<backward_outputs>()
         .plain<backward>()
+        .cuda<cuda_backward>()
         .done();
 
 }  // namespace lstm
@@ -168,12 +200,19 @@ Gradients backward(const Tensor& grad_hy, const Tensor& workspace, bool has_bias
           sum_batch_into(hidden_bias, hidden)};
 }
 
+Gradients cuda_backward(const Tensor& grad_hy, const Tensor& workspace, bool has_bias) {
+  backward_outputs(grad_hy, workspace, has_bias);
+  return (suits_cuda(grad_hy, {workspace}) ? at::_thnn_fused_gru_cell_backward : backward)(grad_hy, workspace,
+                                                                                           has_bias);
+}
+
 const bool forward_registered =
     Operator(
         "_npu_aten::_thnn_fused_gru_cell(Tensor input_gates, Tensor hidden_gates, Tensor hx, "
         "Tensor? input_bias=None, Tensor? hidden_bias=None) -> (Tensor, Tensor)")
         .shapes<outputs>()
         .plain<plain>()
+        .cuda<cuda_cell<outputs, plain, at::_thnn_fused_gru_cell>>()
         .done();
 
 const bool backward_registered =
@@ -182,6 +221,7 @@ const bool backward_registered =
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)")
         .shapes<backward_outputs>()
         .plain<backward>()
+        .cuda<cuda_backward>()
         .done();
 
 }  // namespace gru
