@@ -9,14 +9,12 @@ os.environ["TORCH_NPU_DEVICE_COUNT"] = "2"
 
 import pytest
 import torch
+from engine_checks import ENGINE, SIMULATED
 
 import torch_npu
 
 # torchvision does not import beside the pinned CPU build of torch. `make test-vision` runs this file.
 collect_ignore = [] if importlib.util.find_spec("torchvision") else ["ops/test_roi_align_torchvision.py"]
-
-ENGINE = torch_npu._C._chosen_engine()
-SIMULATED = hasattr(torch.ops.simulated_gpu, "take_launches")
 
 
 def pytest_configure(config):
@@ -33,6 +31,7 @@ def _clean_state():
     torch.manual_seed(0)
     yield
     torch_npu.npu.config.allow_internal_format = False
+    torch_npu.npu.matmul.allow_hf32 = False
     torch_npu.npu.set_device(0)
     if SIMULATED:
         assert not torch.ops.simulated_gpu.take_assertions(), "a real GPU would be unusable for the rest of the run"

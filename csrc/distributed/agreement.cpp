@@ -39,7 +39,7 @@ std::string list_calls(const int64_t* records, int64_t ranks, int64_t words) {
 
 }  // namespace
 
-void agree(Transport& transport, const Intent& intent, const at::TensorOptions& engine) {
+void agree(Transport& transport, const Intent& intent) {
   const int64_t ranks = transport.size();
   const int64_t words = 2 * kTextWords + 2 * ranks;
   const at::Tensor own = at::zeros({words}, at::kLong);
@@ -48,9 +48,8 @@ void agree(Transport& transport, const Intent& intent, const at::TensorOptions& 
   intent.detail.copy(reinterpret_cast<char*>(record + kTextWords), kTextBytes);
   std::ranges::copy(intent.expects, std::ranges::copy(intent.sends, record + 2 * kTextWords).out);
 
-  const at::Tensor gathered = at::empty({ranks * words}, engine.dtype(at::kLong));
-  transport.all_gather(gathered, own.to(engine.device()));
-  const at::Tensor all = gathered.cpu();
+  const at::Tensor all = at::empty({ranks * words}, at::kLong);
+  transport.all_gather(all, own);
   const int64_t* records = all.const_data_ptr<int64_t>();
   for (int64_t from = 0; from < ranks; ++from) {
     TORCH_CHECK(std::memcmp(records, records + from * words, kTextBytes) == 0,

@@ -14,6 +14,6 @@ struct Intent {
 };
 
 // A collective itself. It raises the same error, which names the ranks, on all of them, and leaves the group usable.
-void agree(Transport& transport, const Intent& intent, const at::TensorOptions& engine);
+void agree(Transport& transport, const Intent& intent);
 
 }  // namespace torch_npu::distributed

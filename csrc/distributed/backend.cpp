@@ -157,7 +157,7 @@ std::shared_ptr<Group> ProcessGroupHCCL::take_group() {
 
 void ProcessGroupHCCL::shutdown() {
   if (const std::shared_ptr<Group> last = take_group()) {
-    last->drain();
+    last->shut_down();
   }
 }
 

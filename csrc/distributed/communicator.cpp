@@ -10,7 +10,7 @@
 
 #include "distributed/agreement.h"
 #include "runtime/device.h"
-#include "runtime/engine.h"
+#include "runtime/stream.h"
 
 namespace torch_npu::distributed {
 namespace {
@@ -124,16 +124,17 @@ void average(const Tensor& sum, int64_t count) {
   c10::isIntegralType(sum.scalar_type(), true) ? sum.div_(count, "trunc") : sum.div_(count);
 }
 
-// Reduces the rows of [ranks, n] into the flat `output`, a cache-sized piece at a time.
+// Reduces the rows of [ranks, n] into the flat `output`, a piece at a time: one that fits the host's cache, or is worth
+// a kernel launch elsewhere.
 void reduce_rows(const Tensor& rows, const Tensor& output, const Reduce& reduce) {
-  constexpr int64_t kPiece = 1 << 15;
+  const int64_t most = rows.is_cpu() ? 1 << 15 : 1 << 22;
   const at::ScalarType wide = accumulator_of(rows.scalar_type());
   // As int64, unsigned values compare rightly once their top bit is flipped.
   const bool flips =
       rows.scalar_type() == at::kUInt64 && (reduce.reduction == Reduction::kMin || reduce.reduction == Reduction::kMax);
   constexpr int64_t kTopBit = std::numeric_limits<int64_t>::min();
-  for (int64_t first = 0; first < output.numel(); first += kPiece) {
-    const int64_t count = std::min(kPiece, output.numel() - first);
+  for (int64_t first = 0; first < output.numel(); first += most) {
+    const int64_t count = std::min(most, output.numel() - first);
     const Tensor piece = rows.narrow(1, first, count).to(wide);
     if (flips) {
       piece.bitwise_xor_(kTopBit);
@@ -168,14 +169,14 @@ std::string name_of(const Reduce& reduce) {
 void Communicator::verify(std::string call, const Tensor& example, Counts sends, Counts expects) {
   if (verifies_ && size() > 1) {
     call.append(" of ").append(c10::getDtypeNames(example.scalar_type()).first);
-    agree(*transport_, {std::move(call), c10::str(" ", example.sizes()), std::move(sends), std::move(expects)},
-          example.options());
+    agree(*transport_, {std::move(call), c10::str(" ", example.sizes()), std::move(sends), std::move(expects)});
   }
 }
 
 void Communicator::barrier(const char* op) {
   const Counts nothing(size());
-  agree(*transport_, {op, "", nothing, nothing}, engine().device(current_device()));
+  synchronize_queue(current_stream(current_device()));
+  agree(*transport_, {op, "", nothing, nothing});
 }
 
 void Communicator::broadcast(const char* op, const Tensor& tensor, int root) {
@@ -264,14 +265,14 @@ void Communicator::reduce_parts(const Tensor& output, Tensors inputs, const Redu
 void Communicator::send(const Tensor& tensor, int peer) {
   if (verifies_) {
     const std::array header = {static_cast<int64_t>(tensor.scalar_type()), tensor.numel()};
-    transport_->send(at::tensor(header, at::kLong).to(tensor.device()), peer);
+    transport_->send(at::tensor(header, at::kLong), peer);
   }
   transport_->send(Packed(tensor, tensor).load(), peer);
 }
 
 void Communicator::receive(const char* op, const Tensor& tensor, int peer) {
   if (verifies_) {
-    const Tensor header = at::empty({2}, tensor.options().dtype(at::kLong));
+    const Tensor header = at::empty({2}, at::kLong);
     transport_->receive(header, peer);
     const auto dtype = static_cast<at::ScalarType>(header[0].item<int64_t>());
     const auto count = header[1].item<int64_t>();

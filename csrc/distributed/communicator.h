@@ -1,5 +1,5 @@
-// Blocking collectives on engine tensors of any dtype and strides. Every rank of the group must make the same calls in
-// the same order, one at a time.
+// Collectives on engine tensors of any dtype and strides, which return once they are done or queued on the current
+// stream. Every rank of the group must make the same calls in the same order, one at a time.
 #pragma once
 
 #include <memory>
@@ -28,6 +28,7 @@ class Communicator {
   int rank() const { return transport_->rank(); }
   int size() const { return transport_->size(); }
   void set_timeout(std::chrono::milliseconds timeout) { transport_->set_timeout(timeout); }
+  void shut_down() { transport_->shut_down(); }
 
   // `op` names the user's call in errors. Lists have a tensor for each rank. They may differ in size, and only a
   // tensor's number of elements matters, not its shape. Half types are reduced in fp32 and rounded once.

@@ -170,12 +170,23 @@ c10::Stream Group::stream_of(c10::DeviceIndex index, std::optional<int> peer) {
              : streams_.emplace(std::pair(index, peer), next_stream(index, StreamPool::kNormal)).first->second;
 }
 
+// Programs seldom use that pool, so they seldom share one of these.
+c10::Stream Group::working_stream(c10::DeviceIndex index, const Lane& lane) {
+  const std::scoped_lock lock(mutex_);
+  const auto entry = working_streams_.find({index, &lane});
+  return entry != working_streams_.end()
+             ? entry->second
+             : working_streams_.emplace(std::pair(index, &lane), next_stream(index, StreamPool::kHighPriority))
+                   .first->second;
+}
+
 Launched Group::launch(Request request, bool caller_waits) {
   check_not_forked();
   const c10::DeviceIndex index = check_tensors(request);
   const c10::Stream stream = stream_of(index, request.peer);
+  const c10::Stream caller = current_stream(index);
   const auto event = std::make_shared<c10::Event>(kNpu);
-  event->record(find_stream(index, current_stream_id(index)));
+  event->record(caller);
   event->block(stream);
 
   const c10::OperatorHandle op =
@@ -192,13 +203,14 @@ Launched Group::launch(Request request, bool caller_waits) {
       }
     }
     job = make_job(op, plan, std::move(request), index, communicator_);
+    job->assign(working_stream(index, lane), caller);
     without_interpreter_lock([&] { lane.submit(job, caller_waits); });
   });
   event->record(stream);
   return {job, stream, event};
 }
 
-void Group::drain() {
+void Group::shut_down() {
   std::vector<Lane*> lanes = {&collectives_};
   std::unique_lock lock(mutex_);
   for (auto& [peer_and_sends, lane] : transfers_) {
@@ -208,6 +220,7 @@ void Group::drain() {
   }
   lock.unlock();
   std::ranges::for_each(lanes, &Lane::drain);
+  without_interpreter_lock([&] { communicator_->shut_down(); });
 }
 
 void Group::run_now(const char* op, c10::function_ref<void(Communicator&)> call) {
@@ -216,6 +229,7 @@ void Group::run_now(const char* op, c10::function_ref<void(Communicator&)> call)
     const EngineScope scope(index);
     run_named(op, *communicator_, [&] { call(*communicator_); });
   });
+  job->assign(current_stream(index), current_stream(index));
   without_interpreter_lock([&] { collectives_.submit(job, /*caller_waits=*/true); });
   job->finish();
 }

@@ -27,6 +27,12 @@ struct Launched {
   std::shared_ptr<Job> job;
   c10::Stream stream;
   std::shared_ptr<c10::Event> end;  // of the call on that stream
+
+  // Once the job is done.
+  void block(c10::Stream waiting) const {
+    job->end().block(waiting);
+    end->block(waiting);
+  }
 };
 
 class Group {
@@ -49,7 +55,7 @@ class Group {
   Launched launch(Request request, bool caller_waits);
 
   // Waits for all that peers may be waiting for, which is everything but receives.
-  void drain();
+  void shut_down();
 
   // For an operator, which has engine tensors: runs `call` after the group's earlier collectives, and waits for it.
   void run_now(const char* op, c10::function_ref<void(Communicator&)> call);
@@ -60,11 +66,14 @@ class Group {
  private:
   Lane& lane_of(const Request& request);
   c10::Stream stream_of(c10::DeviceIndex index, std::optional<int> peer);
+  c10::Stream working_stream(c10::DeviceIndex index, const Lane& lane);
 
   std::shared_ptr<Communicator> communicator_;
   std::string name_;
   std::mutex mutex_;
   std::map<std::pair<c10::DeviceIndex, std::optional<int>>, c10::Stream> streams_;
+  // The streams above are the chip's, which observers see. The engine's work is on one for each lane.
+  std::map<std::pair<c10::DeviceIndex, const Lane*>, c10::Stream> working_streams_;
   // A send must not wait behind a receive, nor either behind another peer's.
   std::map<std::pair<int, bool>, Lane> transfers_;
   Lane collectives_;

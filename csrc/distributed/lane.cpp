@@ -5,13 +5,27 @@
 #include <algorithm>
 
 #include "runtime/engine.h"
+#include "runtime/stream.h"
 
 namespace torch_npu::distributed {
+
+void Job::assign(c10::Stream stream, c10::Stream caller) {
+  stream_id_ = stream.id();
+  start_.record(caller);
+  for (const c10::Storage& storage : storages_) {
+    engine().allocator().hold(storage.data_ptr(), stream);
+  }
+}
 
 void Job::run() {
   std::exception_ptr error;
   try {
-    std::exchange(work_, nullptr)();
+    const auto work = std::exchange(work_, nullptr);
+    const c10::Stream stream = find_stream(index_, stream_id_);
+    const c10::StreamGuard on_its_stream(stream);
+    start_.block(stream);
+    work();
+    end_.record(stream);
   } catch (...) {
     error = std::current_exception();
   }

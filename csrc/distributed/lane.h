@@ -11,19 +11,25 @@
 #include <thread>
 
 #include "runtime/pending.h"
+#include "runtime/queues.h"
 
 namespace torch_npu::distributed {
 
+// With an engine that has queues, a job is done once its work is in one, and `end` tells when that work is.
 class Job final : public PendingWork {
  public:
   Job(c10::DeviceIndex index, std::vector<c10::Storage> storages, std::function<void()> work)
       : index_(index), storages_(std::move(storages)), work_(std::move(work)) {}
+
+  // Before it is submitted: makes `stream` the job's, where it follows the work that `caller` has by now.
+  void assign(c10::Stream stream, c10::Stream caller);
 
   // Keeps any error for those who wait.
   void run();
 
   bool is_done() const;
   std::exception_ptr error() const;
+  const QueueEvent& end() const { return end_; }  // once it is done
 
   // False if the time ran out; zero stands for no limit. Raises the job's error.
   bool wait_for(std::chrono::milliseconds timeout);
@@ -39,6 +45,9 @@ class Job final : public PendingWork {
   c10::DeviceIndex index_;
   std::vector<c10::Storage> storages_;
   std::function<void()> work_;
+  c10::StreamId stream_id_ = 0;
+  QueueEvent start_;
+  QueueEvent end_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -1,4 +1,5 @@
-// The few blocking transfers that everything else is made of, on contiguous engine tensors.
+// The few transfers that everything else is made of, on contiguous engine or host tensors. When one returns it is done,
+// or queued on the engine's current stream.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,6 +18,9 @@ class Transport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual void set_timeout(std::chrono::milliseconds timeout) = 0;
+
+  // After the last transfer of a group that ends in good order. It may wait for the other ranks.
+  virtual void shut_down() {}
 
   virtual bool reduces(at::ScalarType dtype) const = 0;
   virtual void all_reduce(const at::Tensor& tensor, Reduction reduction) = 0;

@@ -32,13 +32,14 @@ class HcclWork final : public c10d::Work {
     return c10::make_intrusive<HcclWork>(rank, c10d::OpType::COALESCED, std::move(parts), std::move(results), sequence);
   }
 
-  // The chip's makes only the current stream wait, so that is all that the checker is told. Ours blocks the host too.
+  // The chip's makes only the current stream wait, so that is all that the checker is told. Ours blocks the host too,
+  // until the job is done.
   bool wait(std::chrono::milliseconds timeout) override {
     for (const Launched& part : parts_) {
       TORCH_CHECK_WITH(DistBackendError, part.job->wait_for(timeout), "HCCL ", c10d::opTypeToString(opType_),
                        " timed out on rank ", rank_, " after ", timeout.count(), " ms");
       const c10::impl::VirtualGuardImpl device(part.stream.device_type());
-      part.end->block(device.getStream(part.stream.device()));
+      part.block(device.getStream(part.stream.device()));
       if (opType_ == c10d::OpType::BARRIER) {
         device.synchronizeDevice(part.stream.device_index());
       }
@@ -50,7 +51,9 @@ class HcclWork final : public c10d::Work {
   void blockCurrentStream() override { wait(kNoTimeout); }
 
   bool isCompleted() override {
-    return std::ranges::all_of(parts_, [](const Launched& part) { return part.job->is_done() && part.end->query(); });
+    return std::ranges::all_of(parts_, [](const Launched& part) {
+      return part.job->is_done() && part.job->end().query() && part.end->query();
+    });
   }
 
   bool isSuccess() const override { return !exception(); }
@@ -104,7 +107,7 @@ class HcclWork final : public c10d::Work {
     }
     const c10::OptionalStreamGuard on_its_stream(parts_.empty() ? std::nullopt : std::optional(parts_[0].stream));
     for (const Launched& part : parts_) {
-      part.end->block(parts_[0].stream);
+      part.block(parts_[0].stream);
     }
     future_->markCompleted(results_);
   }

@@ -2,7 +2,9 @@
 #include "distributed/c10d.h"
 
 // c10d.h comes first.
+#include <c10/core/SafePyObject.h>
 #include <pybind11/chrono.h>
+#include <torch/csrc/PyInterpreter.h>
 
 #include "check/findings.h"
 #include "distributed/backend.h"
@@ -19,6 +21,18 @@ using Options = ProcessGroupHCCL::Options;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 using namespace pybind11::literals;
 
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+// A lane calls it, and may be the last to hold it.
+distributed::MakeLink link_maker(py::object function) {
+  const auto held = std::make_shared<c10::SafePyObject>(function.release().ptr(), getPyInterpreter());
+  return [held](const std::string& name, int rank, int size, c10::Device device, std::chrono::milliseconds timeout) {
+    const py::gil_scoped_acquire gil;
+    const py::object link = py::handle(held->ptr(getPyInterpreter()))(name, rank, size, int{device.index()}, timeout);
+    return link.is_none() ? BackendPtr() : link.cast<BackendPtr>();
+  };
+}
+
 // PyTorch does not ship the headers that its backends need, so an engine makes its own in Python.
 c10::intrusive_ptr<ProcessGroupHCCL> connect(const py::object& store, int rank, int size,
                                              c10::intrusive_ptr<Options> options) {
@@ -27,7 +41,10 @@ c10::intrusive_ptr<ProcessGroupHCCL> connect(const py::object& store, int rank, 
   const py::object engine = py::module_::import("torch_npu._engines").attr("active")();
   const bool checks = check::mode() != check::Mode::kOff && engine.attr("HAS_PEERS").cast<bool>();
   const py::object backend = engine.attr("connect")(store, rank, size, options->timeout);
-  auto transport = distributed::make_transport(backend.cast<c10::intrusive_ptr<c10d::Backend>>(), options->timeout);
+  auto transport = py::hasattr(engine, "linker")
+                       ? distributed::make_linking_transport(backend.cast<BackendPtr>(),
+                                                             link_maker(engine.attr("linker")(store)), options->timeout)
+                       : distributed::make_transport(backend.cast<BackendPtr>(), options->timeout);
 
   const py::gil_scoped_release unlocked;
   const at::Tensor any_checks = at::full({1}, int{checks}, at::kInt);

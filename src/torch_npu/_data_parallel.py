@@ -1,6 +1,6 @@
 """The copies between devices behind `nn.DataParallel` and `torch.nn.parallel.comm`, which PyTorch has only for CUDA.
 
-Work runs in program order, so the streams that they are given, and the size of a coalesced buffer, do not matter.
+They use the current streams, so the streams that they are given, and the size of a coalesced buffer, do not matter.
 """
 
 from collections.abc import Sequence

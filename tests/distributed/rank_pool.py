@@ -9,14 +9,26 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from engine_checks import SIMULATED
 
 from torch_npu import check
+from torch_npu._engines import cuda
 
 MOST = 4
 DIED = "the process died"
 
 
+def _simulate_nccl():
+    """The simulator has two GPUs, so two ranks are linked and more share them."""
+    from _simulated_gpu import Nccl
+
+    cuda._uuid = lambda gpu: bytes([gpu])
+    cuda._nccl = lambda *group: Nccl(cuda.connect(*group))
+
+
 def _serve(rank, pipe):
+    if SIMULATED:
+        _simulate_nccl()
     os.environ["TORCH_NPU_DEVICE_COUNT"] = str(MOST)
     torch.set_num_threads(1)
     torch.npu.set_device(rank)

@@ -190,7 +190,7 @@ def _asynchronous(rank, size):
         assert not first.is_completed()
         store.set("launched", "")
     second.wait()
-    assert first.is_completed() and whole.tolist() == [3] * 8
+    assert whole.tolist() == [3] * 8 and first.is_completed()
 
     dist.all_reduce(x, async_op=True)
     torch.npu.synchronize()
@@ -206,6 +206,7 @@ def _asynchronous(rank, size):
     first, second = (dist.all_reduce(torch.ones(count).npu(), async_op=True) for count in (1, 2**20))
     backend._group_end()
     first.wait()
+    torch.npu.current_stream().synchronize()
     assert second.is_completed()
 
     # FSDP frees memory in this way.

@@ -79,7 +79,7 @@ def test_a_rank_killed_while_saving_leaves_the_previous_checkpoint(ranks, unbrok
 
 def test_torchrun(unbroken, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TORCH_NPU_")}
+    environment = {name: value for name, value in os.environ.items() if not re.match("TORCH_NPU_(?!ENGINE)", name)}
     done = subprocess.run(
         [*torchrun, EXAMPLE, *options(STEPS, tmp_path)],
         env=environment | {"TORCH_NPU_CHECK": "error", "OMP_NUM_THREADS": "1"},

@@ -11,7 +11,6 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <sys/mman.h>
-#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 #include <csignal>
@@ -127,11 +126,10 @@ void merge(Clock& into, const Clock& from) {
   }
 }
 
-// Leaves out the streams in `except`.
-bool has_seen(const Clock& clock, const Clock& work, const std::set<StreamKey>& except = {}) {
+bool has_seen(const Clock& clock, const Clock& work) {
   return std::ranges::all_of(work, [&](const auto& entry) {
     const auto known = clock.find(entry.first);
-    return except.contains(entry.first) || (known != clock.end() && known->second >= entry.second);
+    return known != clock.end() && known->second >= entry.second;
   });
 }
 
@@ -243,9 +241,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return stream_on(stream.device_index(), std::exchange(current_streams.at(stream.device_index()), stream.id()));
   }
 
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13
   void* getStreamNativeHandle(Stream stream) const override { return std::bit_cast<void*>(stream.id()); }
-#endif
 
   void record(void** event, const Stream& stream, DeviceIndex gpu, c10::EventFlag /*flag*/) const override {
     TORCH_CHECK(gpu == -1 || gpu == stream.device_index(), "Event device index ", int{gpu},
@@ -376,11 +372,15 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     return change != 0;
   }
 
-  // The block's own stream may have it again at once.
+  // The block's own stream may have it again once its holders have done their present work.
   static void release(void* address) {
     const Locked machine;
     const Block block = std::move(machine->blocks.extract(static_cast<std::byte*>(address)).mapped());
-    if (!has_seen(machine->clock_of(block.stream), block.uses, block.holders)) {
+    Clock reuse = machine->clock_of(block.stream);
+    for (const StreamKey& holder : block.holders) {
+      merge(reuse, machine->streams[holder]);
+    }
+    if (!has_seen(reuse, block.uses)) {
       keep_recent(machine->races, "free");
     }
     Gpu& gpu = machine->gpu(block.stream.device_index());

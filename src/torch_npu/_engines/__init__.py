@@ -1,6 +1,7 @@
 """What each engine needs of Python.
 
 A module here has `connect`, which makes the backend that `hccl` runs on, and may have `install`, which adapts PyTorch.
+One whose memory that backend cannot reach has `linker` too: see `MakeLink` in csrc/distributed/engine_transport.h.
 """
 
 import contextlib
