@@ -9,7 +9,7 @@ import torch
 
 import torch_npu
 from benchmarks import training
-from benchmarks.harness import Call
+from benchmarks.harness import Call, seconds_per_call
 
 SECONDS = 40.0  # of each case, or for a short call a tenth of that
 SAMPLE_SECONDS = 0.002
@@ -43,10 +43,7 @@ CASES: dict[str, Callable[[], Call]] = {
 
 def _seconds(call: Call, mode: str, count: int) -> float:
     with torch_npu.check.mode(mode):
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        return (time.perf_counter() - start) / count
+        return seconds_per_call(call, count)
 
 
 def main() -> None:

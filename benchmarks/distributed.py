@@ -2,7 +2,6 @@
 
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.harness import seconds_per_call
 from benchmarks.networks import resnet18
 
 Call = Callable[[], object]
@@ -35,10 +35,7 @@ def _ddp_step(network: torch.nn.Module, inputs: torch.Tensor, device: str) -> Ca
 
 def _seconds(call: Call, count: int) -> float:
     dist.all_reduce(torch.zeros(1))
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count
+    return seconds_per_call(call, count)
 
 
 def main() -> None:

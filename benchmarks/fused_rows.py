@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from benchmarks.harness import DTYPE_NAMES, Case, Peer, Result, Target, Workload, compiled, on_npu
+from benchmarks.harness import AT_GPU_BANDWIDTH, DTYPE_NAMES, Case, Peer, Result, Target, Workload, compiled, on_npu
 
 TOKENS, HEADS, HEAD_SIZE, HIDDEN, INTERMEDIATE = 4096, 32, 128, 4096, 14336
 MLP_TOKENS = 1024
@@ -84,10 +84,17 @@ _IN_EVERY_DTYPE = {
 }
 CASES = [
     *(
-        Case(f"{name} {dtype_name}", partial(build, dtype), TARGET)
+        Case(f"{name} {dtype_name}", partial(build, dtype), TARGET, gpu_target=AT_GPU_BANDWIDTH)
         for name, build in _IN_EVERY_DTYPE.items()
         for dtype, dtype_name in DTYPE_NAMES.items()
     ),
-    Case(f"rotary_mul transposed {_ROTARY_SHAPE} bf16", partial(_rotary, torch.bfloat16, transposed=True), TARGET),
-    Case(f"swiglu backward {_SWIGLU_SHAPE} bf16", partial(_swiglu_backward, torch.bfloat16)),
+    Case(
+        f"rotary_mul transposed {_ROTARY_SHAPE} bf16",
+        partial(_rotary, torch.bfloat16, transposed=True),
+        TARGET,
+        gpu_target=AT_GPU_BANDWIDTH,
+    ),
+    Case(
+        f"swiglu backward {_SWIGLU_SHAPE} bf16", partial(_swiglu_backward, torch.bfloat16), gpu_target=AT_GPU_BANDWIDTH
+    ),
 ]

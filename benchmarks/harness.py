@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 from itertools import repeat
@@ -82,6 +82,7 @@ class Case:
     build: Callable[[], Workload]
     target: Target | None = None
     uses_autograd: bool = False
+    gpu_target: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,11 @@ QUICK = Effort(min_rounds=3, max_rounds=5, seconds=1.0)
 NEAR_COPY_SPEED = Target(
     "≥ 75% of copy, ahead of all",
     lambda timings: (timings.share_of_copy or 0.0) >= 0.75 and timings.ours < min(timings.peers.values()),
+)
+
+AT_GPU_BANDWIDTH = Target(
+    "≥ 80% of copy, behind none",
+    lambda timings: (timings.share_of_copy or 0.0) >= 0.8 and timings.ours <= min(timings.peers.values()),
 )
 
 
@@ -128,14 +134,22 @@ def compiled(function: Callable[..., Result], *arguments: object) -> Call:
     return partial(torch.compile(function, fullgraph=True, dynamic=False), *arguments)
 
 
-def run(case: Case, effort: Effort) -> Timings:
+def build(case: Case) -> Workload:
     torch.manual_seed(0)
     # Cases share functions, which would otherwise pile up guards and reach the recompilation limit.
     torch.compiler.reset()
-    workload = case.build()
+    return case.build()
+
+
+def run(case: Case, effort: Effort, gpu_peers: Callable[[Case], dict[Peer, list[Call]]] | None = None) -> Timings:
+    workload = build(case)
+    if gpu_peers:
+        workload = replace(workload, peers=gpu_peers(case))
+        torch.accelerator.empty_cache()
     _check(case.name, workload)
 
-    copies = [] if workload.traffic is None else (_reads if workload.only_reads else _copies)(workload.traffic)
+    devices = ["npu"] if gpu_peers else ["cpu", "npu"]
+    copies = [] if workload.traffic is None else (_reads if workload.only_reads else _copies)(workload.traffic, devices)
     peer_calls = [call for calls in workload.peers.values() for call in calls]
     seconds = _medians([workload.ours, *peer_calls, *copies], effort)
     return Timings(
@@ -145,15 +159,15 @@ def run(case: Case, effort: Effort) -> Timings:
     )
 
 
-def _tensors(result: Result) -> list[torch.Tensor]:
+def on_host(result: Result) -> list[torch.Tensor]:
     return [tensor.detach().cpu() for tensor in ([result] if isinstance(result, torch.Tensor) else result)]
 
 
 def _check(name: str, workload: Workload) -> None:
-    ours = _tensors(workload.ours())
+    ours = on_host(workload.ours())
     for peer, calls in workload.peers.items():
         for call in calls:
-            theirs = _tensors(call())
+            theirs = on_host(call())
             # Ours may end with values that it saves for the backward pass and that the peer does not return.
             for actual, expected in zip(ours[: len(theirs)], theirs, strict=True):
                 tolerance = workload.tolerance or _TOLERANCES[actual.dtype]
@@ -165,40 +179,46 @@ def _check(name: str, workload: Workload) -> None:
                     raise SystemExit(f"{name}: our result differs from that of {peer.value}.\n{error}") from None
 
 
-def _copies(traffic: int) -> list[Call]:
+def _copies(traffic: int, devices: Sequence[str]) -> list[Call]:
     """Copies that read and write `traffic` bytes in total.
 
-    npu memory sits on huge pages and CPU memory may not, so both are timed and the faster is the yardstick.
+    The CPU engine's memory sits on huge pages and PyTorch's may not, so both are timed and the faster is the yardstick.
     """
     elements = traffic // (2 * torch.float32.itemsize)
     return [
-        partial(torch.zeros(elements, device=device).copy_, torch.ones(elements, device=device))
-        for device in ("cpu", "npu")
+        partial(torch.zeros(elements, device=device).copy_, torch.ones(elements, device=device)) for device in devices
     ]
 
 
-def _reads(traffic: int) -> list[Call]:
+def _reads(traffic: int, devices: Sequence[str]) -> list[Call]:
     """Reductions that read `traffic` bytes, as one stream for each thread and as several."""
     calls: list[Call] = []
-    for device in ("cpu", "npu"):
+    for device in devices:
         floats = torch.ones(traffic // torch.float32.itemsize, device=device)
         calls += [floats.sum, partial(torch.dot, *floats.chunk(2))]
     return calls
 
 
-def _seconds_per_call(call: Call, count: int) -> float:
+def seconds_per_call(
+    call: Callable[[], object], count: int, synchronize: Callable[[], None] = torch.accelerator.synchronize
+) -> float:
+    # A peer in another process is timed there.
+    if remote := getattr(call, "seconds_per_call", None):
+        return float(remote(count))
+    synchronize()
     start = time.perf_counter()
     for _ in repeat(None, count):
         call()
+    synchronize()
     return (time.perf_counter() - start) / count
 
 
 def _estimate(call: Call) -> float:
-    seconds = _seconds_per_call(call, 1)
+    seconds = seconds_per_call(call, 1)
     if seconds > _LONG_SECONDS:
         return seconds
     count = 1
-    while (seconds := _seconds_per_call(call, count)) * count < _SAMPLE_SECONDS / 2:
+    while (seconds := seconds_per_call(call, count)) * count < _SAMPLE_SECONDS / 2:
         count *= 4
     return seconds
 
@@ -208,8 +228,8 @@ def _sample(call: Call, estimate: float) -> float:
     time.sleep(_SETTLE_SECONDS)
     # The untimed batch wakes this contender's workers and replaces what the last one left in the caches.
     if estimate < _LONG_SECONDS:
-        _seconds_per_call(call, count)
-    return _seconds_per_call(call, count)
+        seconds_per_call(call, count)
+    return seconds_per_call(call, count)
 
 
 def _medians(calls: Sequence[Call], effort: Effort) -> dict[Call, float]:

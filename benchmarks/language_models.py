@@ -30,6 +30,7 @@ Contenders = dict[str, Callable[[], float]]
 def _seconds(call: Callable[..., object], *arguments: object, **options: object) -> float:
     start = time.perf_counter()
     call(*arguments, **options)
+    torch.accelerator.synchronize()
     return time.perf_counter() - start
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import torch_npu
-from benchmarks.harness import Case, Peer, Target, Workload, compiled, faster_than, on_npu
+from benchmarks.harness import AT_GPU_BANDWIDTH, Case, Peer, Target, Workload, compiled, faster_than, on_npu
 
 TOKENS, HIDDEN, EXPERTS, K = 4096, 2048, 128, 8
 
@@ -91,8 +91,8 @@ def _grouped(tokens: int, experts: int, k: int, n: int, kind: str) -> Workload:
 
 CASES = [
     Case(f"moe gating {TOKENS}x{EXPERTS} top-{K} bf16", _gating),
-    Case(f"moe permute {TOKENS}x{HIDDEN} top-{K} bf16", _permute, NEAR_COPY_SPEED),
-    Case(f"moe unpermute {TOKENS}x{HIDDEN} top-{K} bf16", _unpermute, NEAR_COPY_SPEED),
+    Case(f"moe permute {TOKENS}x{HIDDEN} top-{K} bf16", _permute, NEAR_COPY_SPEED, gpu_target=AT_GPU_BANDWIDTH),
+    Case(f"moe unpermute {TOKENS}x{HIDDEN} top-{K} bf16", _unpermute, NEAR_COPY_SPEED, gpu_target=AT_GPU_BANDWIDTH),
     *(
         Case(
             f"grouped_matmul {tokens * K} rows, {experts} of {k}x{n}, {kind} bf16",

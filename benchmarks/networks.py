@@ -32,15 +32,15 @@ class _LlamaLayer(nn.Module):
 
 
 class Llama(nn.Module):
-    """Four layers of width 512, with grouped heads: 19 million parameters."""
+    """With grouped heads of size 64. By default it has 19 million parameters."""
 
     VOCABULARY = 8192
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int = 4, width: int = 512, hidden: int = 1376) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(self.VOCABULARY, 512)
-        self.layers = nn.ModuleList(_LlamaLayer(512, 1376, heads=8, kv_heads=4) for _ in range(4))
-        self.head = nn.Sequential(nn.RMSNorm(512, eps=1e-5), nn.Linear(512, self.VOCABULARY, bias=False))
+        self.embedding = nn.Embedding(self.VOCABULARY, width)
+        self.layers = nn.ModuleList(_LlamaLayer(width, hidden, heads=width // 64, kv_heads=4) for _ in range(layers))
+        self.head = nn.Sequential(nn.RMSNorm(width, eps=1e-5), nn.Linear(width, self.VOCABULARY, bias=False))
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from benchmarks.harness import Case, Peer, Workload, faster_than, on_npu, shape_name
+from benchmarks.harness import AT_GPU_BANDWIDTH, Case, Peer, Workload, faster_than, on_npu, shape_name
 from benchmarks.matmul import NEAR_READ_SPEED, SIZES
 
 # k, n: the MLP of a 135-million-parameter model.
@@ -84,5 +84,5 @@ CASES = [
             *itertools.product([True], SMALL_WEIGHTS[:1], [1, 8]),
         ]
     ),
-    Case(f"dynamic_quant {shape_name(TOKENS)} bf16", _dynamic),
+    Case(f"dynamic_quant {shape_name(TOKENS)} bf16", _dynamic, gpu_target=AT_GPU_BANDWIDTH),
 ]

@@ -7,7 +7,18 @@ import torch.nn.functional as F
 
 import torch_npu
 from benchmarks.fused_rows import TARGET as FUSED_ROWS_TARGET
-from benchmarks.harness import DTYPE_NAMES, NEAR_COPY_SPEED, Call, Case, Peer, Workload, compiled, on_npu, shape_name
+from benchmarks.harness import (
+    AT_GPU_BANDWIDTH,
+    DTYPE_NAMES,
+    NEAR_COPY_SPEED,
+    Call,
+    Case,
+    Peer,
+    Workload,
+    compiled,
+    on_npu,
+    shape_name,
+)
 from benchmarks.onnx_peer import onnx_operator
 
 SHAPE = (1024, 12288)
@@ -58,12 +69,17 @@ def _backward() -> Workload:
 
 CASES = [
     *(
-        Case(f"rms_norm forward {shape_name(SHAPE)} {DTYPE_NAMES[dtype]}", partial(_forward, dtype), target)
+        Case(
+            f"rms_norm forward {shape_name(SHAPE)} {DTYPE_NAMES[dtype]}",
+            partial(_forward, dtype),
+            target,
+            gpu_target=AT_GPU_BANDWIDTH,
+        )
         for dtype, target in [
             (torch.float32, NEAR_COPY_SPEED),
             (torch.float16, NEAR_COPY_SPEED),
             (torch.bfloat16, FUSED_ROWS_TARGET),
         ]
     ),
-    Case(f"rms_norm backward {shape_name(SHAPE)} fp32", _backward),
+    Case(f"rms_norm backward {shape_name(SHAPE)} fp32", _backward, gpu_target=AT_GPU_BANDWIDTH),
 ]

@@ -5,7 +5,17 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness import DTYPE_NAMES, Case, Peer, Workload, compiled, faster_than, on_npu, shape_name
+from benchmarks.harness import (
+    AT_GPU_BANDWIDTH,
+    DTYPE_NAMES,
+    Case,
+    Peer,
+    Workload,
+    compiled,
+    faster_than,
+    on_npu,
+    shape_name,
+)
 from benchmarks.onnx_peer import onnx_operator
 
 Shape = tuple[int, ...]
@@ -63,7 +73,12 @@ def _name(direction: str, shape: Shape, size: Shape, dtype: torch.dtype) -> str:
 CASES = [
     Case(_name("forward", *DOUBLING), partial(_forward, *DOUBLING)),
     *(
-        Case(_name("backward", *problem), partial(_backward, *problem), faster_than(Peer.EAGER, 3))
+        Case(
+            _name("backward", *problem),
+            partial(_backward, *problem),
+            faster_than(Peer.EAGER, 3),
+            gpu_target=AT_GPU_BANDWIDTH,
+        )
         for problem in [DOUBLING, *IRREGULAR]
     ),
 ]
