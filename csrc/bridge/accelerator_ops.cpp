@@ -10,6 +10,9 @@
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
+#include "bridge/bridge.h"
+#include "bridge/fused_ops.h"
+
 namespace torch_npu {
 namespace {
 
@@ -125,6 +128,12 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const Tensor& i
   return {input_grad, weight_grad};
 }
 
+void choose_rms_norm_backward(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  static const auto restated = c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(rms_norm_backward));
+  static const Plan plan(op);
+  can_run_fused(op, plan, *stack) ? run_on_engine(op, plan, *stack) : restated.callBoxed(op, keys, stack);
+}
+
 Tensor copy_from(const Tensor& self, const Tensor& destination, bool non_blocking) {
   return destination.copy_(self, non_blocking);
 }
@@ -148,7 +157,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_conv_depthwise2d", TORCH_FN(depthwise<2>));
   m.impl("_conv_depthwise2d.out", TORCH_FN(depthwise_out));
   m.impl("conv_depthwise3d", TORCH_FN(depthwise<3>));
-  m.impl("_fused_rms_norm_backward", TORCH_FN(rms_norm_backward));
+  m.impl("_fused_rms_norm_backward", torch::CppFunction::makeFromBoxedFunction<&choose_rms_norm_backward>());
   m.impl("_copy_from", TORCH_FN(copy_from));
   m.impl("_copy_from_and_resize", TORCH_FN(copy_from_and_resize));
 }

@@ -1,5 +1,6 @@
 #include "bridge/hooks.h"
 
+#include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "bridge/engine_memory.h"
@@ -42,7 +43,12 @@ class NpuHooks final : public at::PrivateUse1HooksInterface {
 
   at::Generator getNewGenerator(c10::DeviceIndex index) const override { return new_generator(resolve_device(index)); }
 
-  bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
+  // Beside a GPU, `pin_memory=True` gives CUDA's pinned memory whatever the accelerator.
+  bool isPinnedPtr(const void* address) const override {
+    return is_pinned(address) ||
+           (engine_state() != EngineState::kForked && at::globalContext().isPinnedPtr(address, c10::kCUDA));
+  }
+
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {

@@ -8,6 +8,7 @@
 
 #include "bridge/bridge.h"
 #include "bridge/compound/kernels.h"
+#include "bridge/fused_ops.h"
 #include "runtime/engine.h"
 
 namespace torch_npu {
@@ -178,6 +179,8 @@ void register_bridge() {
     } else if (needs_dense_kernel(op)) {
       install_kernel(op, DispatchKey::PrivateUse1, kernel_of<BridgeKernel<run_on_engine>>(Plan(op)));
       crossing().insert(op.operator_name());
+    } else {
+      register_if_fused(op);
     }
     for (const Kind* kind : kKinds) {
       if (needs_kernel(op, *kind)) {

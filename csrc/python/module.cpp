@@ -1,4 +1,5 @@
 // torch_npu._C. The Python package adds argument conventions and documentation, and no behaviour.
+#include <ATen/Context.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Event.h>
 #include <torch/csrc/Generator.h>
@@ -43,8 +44,8 @@ void bind_device(py::module_& m) {
   });
   bind(m, "_initialize", [] {
     check_not_forked();
-    check::mode();  // refuses a bad setting while it can still be corrected
-    engine();
+    check::mode();                             // refuses a bad setting while it can still be corrected
+    at::globalContext().lazyInitDevice(kNpu);  // before which PyTorch takes no memory for pinned
     torch::utils::register_fork_handler_for_device_init(kNpu);
   });
   bind(m, "_is_initialized", [] { return engine_state() == EngineState::kRunning; });

@@ -28,7 +28,7 @@ ORDERINGS = {
     "device": lambda side: torch.npu.synchronize(),
     "stream": lambda side: current_stream().synchronize(),
     "event": lambda side: current_stream().record_event().synchronize(),
-    "query": lambda side: current_stream().record_event().query(),
+    "query": lambda side: any(iter(current_stream().record_event().query, None)),
     "item": lambda side: torch.ones(1, device="npu").item(),
     "download": lambda side: torch.ones(1, device="npu").cpu(),
     "upload": lambda side: torch.ones(1).npu(),

@@ -37,7 +37,7 @@ def gradient(x, value, ones):
 def copies(x, value, ones):
     other = x.to(f"npu:{1 - x.device.index}")
     host = other.to("cpu", non_blocking=True)
-    torch.npu.current_stream().record_event().synchronize()
+    torch.npu.current_stream(other.device).record_event().synchronize()
     return host.is_pinned() and host.eq(value).all().item()
 
 
@@ -90,6 +90,8 @@ def main(iterations):
     os.environ["TORCH_NPU_DEVICE_COUNT"] = "2"
     torch.npu.config.allow_internal_format = True
     ones = [torch.ones(LONGEST, device=f"npu:{index}") for index in range(2)]
+    for index in range(2):
+        torch.npu.synchronize(index)
     baseline = sum(map(torch.npu.memory_allocated, range(2)))
     wrong, resident = 0, []
     with ThreadPoolExecutor(THREADS) as pool:

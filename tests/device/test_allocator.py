@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from engine_checks import ENGINE
 
 MIB = 1 << 20
 
@@ -32,10 +33,16 @@ def test_statistics():
     assert stats["allocated_bytes.large_pool.current"] == 3 * MIB
     assert stats["requested_bytes.all.current"] == 3 * MIB + 1
     assert stats["allocation.all.current"] == 2
+    kept.clear()
+    assert (torch.npu.memory_allocated(), torch.npu.max_memory_allocated()) == (0, 3 * MIB + 512)
+
+
+@pytest.mark.cpu_engine("the arenas")
+def test_reserved_memory():
+    kept = [block(1), block(3 * MIB)]
     free, total = torch.npu.mem_get_info()
     assert total - free == torch.npu.memory_reserved() == 6 * MIB
     kept.clear()
-    assert (torch.npu.memory_allocated(), torch.npu.max_memory_allocated()) == (0, 3 * MIB + 512)
     assert torch.npu.memory_reserved() == 6 * MIB
     torch.npu.empty_cache()
     assert torch.npu.memory_reserved() == 0
@@ -46,7 +53,7 @@ def test_results_count_as_allocated_and_temporaries_do_not():
     torch.npu.reset_peak_memory_stats()
     median = x.median()  # sorts a copy
     assert torch.npu.max_memory_allocated() == 4 * MIB + 512
-    assert torch.npu.max_memory_reserved() >= 8 * MIB
+    assert ENGINE != "cpu" or torch.npu.max_memory_reserved() >= 8 * MIB
     del x, median
     assert torch.npu.memory_allocated() == 0
 
@@ -57,6 +64,7 @@ def test_cpu_tensors_stay_out_of_device_memory():
     assert (torch.ones(4 * MIB) + 1).is_cpu and torch.npu.memory_reserved() == reserved
 
 
+@pytest.mark.cpu_engine("the arenas")
 def test_blocks_split_and_merge():
     start = block(30 * MIB).data_ptr()
     parts = [block(9 * MIB) for _ in range(3)]
@@ -78,6 +86,7 @@ def test_random_lifetimes_never_overlap_and_keep_their_contents():
             torch.npu.empty_cache()
 
 
+@pytest.mark.cpu_engine("the arenas")
 def test_the_cache_stays_near_the_peak_with_varying_sizes(run_python):
     program = """
         import random, torch, torch_npu
@@ -149,6 +158,6 @@ def test_eight_threads_with_varying_shapes(run_python):
     program = f"import json, runpy; print(json.dumps(runpy.run_path({str(script)!r})['main'](500)))"
     report = json.loads(run_python(program))
     assert report["wrong"] == report["leaked_bytes"] == 0
-    if "asan" not in os.environ.get("LD_PRELOAD", ""):  # it holds freed memory back
+    if ENGINE == "cpu" and "asan" not in os.environ.get("LD_PRELOAD", ""):  # it holds freed memory back
         resident = report["resident_mib_after_each_round"]
         assert resident[-1] - resident[1] < 8 and report["reserved_over_allocated"] < 1.5

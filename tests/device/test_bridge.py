@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
+from engine_checks import ENGINE
 
 import torch_npu
 
@@ -62,6 +63,7 @@ def test_out_grows_and_its_views_follow():
     assert out.resize_(2, 1000)[0, :2].tolist() == [2, 3]
 
 
+@pytest.mark.cpu_engine("a bad index stops a GPU")
 def test_a_failed_operator_leaves_tensors_usable_and_as_on_the_cpu():
     shapes = []
     for device in ("cpu", "npu"):
@@ -139,16 +141,16 @@ def test_results_that_something_else_holds_are_copied(library):
     """Also covers another library's operator, which reaches the engine through the fallback."""
     held = []
     library.define("hold(Tensor x) -> Tensor")
-    library.impl("hold", lambda x: held.append(x + 1) or held[-1], "CPU")
+    library.impl("hold", lambda x: held.append(x + 1) or held[-1], ENGINE.upper())
     result = torch.ops.npu_tests.hold(npu(1.0))
     held[0].zero_()
-    assert result.is_npu and result.item() == 2 and held[0].is_cpu
+    assert result.is_npu and result.item() == 2 and held[0].device.type == ENGINE
 
 
 def test_an_alias_keeps_its_memory_alive(library):
     held = []
     library.define("keep(Tensor x) -> ()")
-    library.impl("keep", held.append, "CPU")
+    library.impl("keep", held.append, ENGINE.upper())
     x = npu(1.0, 2.0)
     address = x.data_ptr()
     torch.ops.npu_tests.keep(x)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from engine_checks import equals_host
 from torch import nn
 
 
@@ -35,7 +36,7 @@ def test_round_trip_copies():
 def test_factories(make):
     made, expected = make(device="npu:1"), make()
     assert made.device == torch.device("npu:1") and made.stride() == expected.stride()
-    assert torch.equal(made.cpu(), expected)
+    assert equals_host(made, expected)
 
 
 def test_numpy_is_refused():
@@ -114,7 +115,9 @@ def test_pinned_memory():
     host = torch.arange(4.0)
     pinned = host.pin_memory()
     assert pinned.is_pinned() and not host.is_pinned()
-    assert torch.equal(pinned.npu(non_blocking=True).to("cpu", non_blocking=True), host)
+    returned = pinned.npu(non_blocking=True).to("cpu", non_blocking=True)
+    torch.npu.synchronize()
+    assert torch.equal(returned, host)
 
 
 def test_streams_and_events():
@@ -125,7 +128,8 @@ def test_streams_and_events():
 
     start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
     start.record()
+    start.synchronize()
     time.sleep(0.01)
     end.record()
     side.wait_event(end)
-    assert end.query() and start.elapsed_time(end) >= 10
+    assert start.elapsed_time(end) >= 10 and end.query()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from engine_checks import equals_host
 
 import torch_npu
 
@@ -62,7 +63,7 @@ def test_half_types_are_widened(name, dtype):
 
 def test_widening_rounds_once():
     x = torch.randn(2, 6, 6, 6).half()
-    assert torch.equal(F.avg_pool3d(x.npu(), 3).cpu(), F.avg_pool3d(x.float(), 3).half())
+    assert equals_host(F.avg_pool3d(x.npu(), 3), F.avg_pool3d(x.float(), 3).half())
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -81,7 +82,7 @@ def test_widening_rounds_once():
 )
 def test_intermediate_results_are_not_rounded(function, dtype):
     x = (torch.rand(12, 40) + 1).to(dtype)
-    assert torch.equal(function(x.npu()).cpu(), function(x.float()).to(dtype))
+    assert equals_host(function(x.npu()), function(x.float()).to(dtype))
 
 
 @pytest.mark.parametrize("parameter_dtype", [bf16, f32])
@@ -98,7 +99,7 @@ def test_operators_with_one_half_type():
     check(torch.inverse, [(torch.eye(3) * 4 + torch.rand(3, 3)).half()], f16)
     x = torch.randn(4, 3).half()
     for ours, theirs in zip(torch.linalg.qr(x.npu()), torch.linalg.qr(x.float()), strict=True):
-        assert torch.equal(ours.cpu(), theirs.half())
+        assert equals_host(ours, theirs.half())
     square = torch.tensor([[4, 2], [2, 10]], dtype=bf16, device="npu")
     assert torch.linalg.cholesky(square).tolist() == [[2, 0], [1, 3]]
 
@@ -117,7 +118,7 @@ def test_a_second_written_argument_is_copied_back(inplace):
 def test_half_to_float_softmax(op, dtype):
     x = strided(3, 17).to(dtype)
     check(lambda x: op(x, 1, x.dtype != f64), [x], f32)
-    assert torch.equal(op(x.npu(), 1, True).cpu(), op(x.float(), 1, False))
+    assert equals_host(op(x.npu(), 1, True), op(x.float(), 1, False))
     assert op(x.npu(), 1, True, out=torch.empty(0, device="npu")).shape == x.shape
 
 
@@ -178,6 +179,7 @@ def test_bytes_as_masks_and_targets():
     check(lambda x, t: F.nll_loss(x[None, :, None], t[None, :1]), [x, flags], f32, [x, flags.long()])
 
 
+@pytest.mark.cpu_engine("a bad index stops a GPU")
 def test_an_int32_index_is_still_checked():
     with pytest.raises(IndexError, match="out of"):
         torch.ones(3, device="npu").take(torch.tensor([3], dtype=torch.int32, device="npu"))

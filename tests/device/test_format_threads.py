@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from engine_checks import ENGINE
 
 import torch_npu
 
@@ -21,7 +22,7 @@ def test_a_write_made_while_an_operator_runs_survives_it(library):
         view.fill_(1)
 
     library.define("fill(Tensor(a!) view) -> ()")
-    library.impl("fill", fill_after_another_write, "CPU")
+    library.impl("fill", fill_after_another_write, ENGINE.upper())
     torch.ops.npu_tests.fill(x[0].expand(3, 500))
     assert x.sum(1).tolist() == [500, 1000, 0, 0]
     assert torch_npu.get_npu_format(x) == torch_npu.Format.FRACTAL_NZ

@@ -1,5 +1,4 @@
 import copy
-import ctypes
 import io
 import random
 
@@ -53,8 +52,10 @@ def expected_storage(fmt, values):
 
 
 def raw_bytes(tensor):
+    """Through a storage that knows nothing of the format."""
     storage = tensor.untyped_storage()
-    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    bare = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    return tensor.new_empty(0, dtype=torch.uint8).set_(bare).cpu().numpy().tobytes()
 
 
 @private_formats

@@ -32,6 +32,7 @@ def _second_device():
     memory._set_allocator_settings("per_process_memory_fraction:1")
 
 
+@pytest.mark.cpu_engine("the arenas")
 def test_snapshots_tile_their_segments_and_agree_with_the_statistics():
     rng, live = random.Random(0), [None] * 12
     for step in range(120):
@@ -136,6 +137,7 @@ def test_raw_blocks():
         torch.npu.caching_allocator_delete(address)
 
 
+@pytest.mark.cpu_engine("the arenas")
 def test_pinned_memory_is_cached_and_counted():
     torch.npu.host_empty_cache()
     torch.npu.reset_peak_host_memory_stats()
@@ -186,6 +188,7 @@ def test_host_memory_follows_control_groups(tmp_path, files, expected):
 
 
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="poisoning would touch an eighth of the host")
+@pytest.mark.cpu_engine("the arenas")
 def test_running_out_of_host_memory_is_an_error(run_python):
     """The blocks are never written, so the host is promised away without being used."""
     program = """

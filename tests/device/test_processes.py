@@ -3,6 +3,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from engine_checks import ENGINE
 
 not_sanitized = pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan is not fork-safe")
 
@@ -59,7 +60,7 @@ def test_device_memory_is_not_shared_with_other_processes():
 def test_the_command_line_describes_the_device(run_python):
     program = "import runpy; runpy.run_module('torch_npu', run_name='__main__')"
     facts = dict(line.split("  ", 1) for line in run_python(program, TORCH_NPU_CHIP="910b4").splitlines())
-    assert "Ascend910B4" in facts["Chip profile"] and facts["Engine"].strip() == "cpu"
+    assert "Ascend910B4" in facts["Chip profile"] and facts["Engine"].strip() == ENGINE
     assert facts["PyTorch"].strip() == torch.__version__ and facts["CANN followed"].strip() == "9.0.0"
 
 

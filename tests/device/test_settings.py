@@ -2,8 +2,9 @@ import json
 
 import pytest
 import torch
+from engine_checks import SIMULATED
 
-from torch_npu import _registration
+from torch_npu import _C, _registration
 
 COUNTS = [
     ({}, 1),
@@ -57,6 +58,24 @@ def test_a_bad_setting_is_named_at_first_use_and_can_be_corrected(run_python):
         print(torch.ones(1).npu().item())
     """
     assert run_python(program) == "1.0"
+
+
+def test_cuda_without_what_it_needs_is_an_error_that_says_what_to_do(run_python):
+    program = """
+        import pytest, torch, torch_npu
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="TORCH_NPU_ENGINE=cuda needs.*unset TORCH_NPU_ENGINE") as caught:
+                torch.ones(1).npu()
+        assert not torch.npu.is_initialized()
+        print(caught.value)
+    """
+    message = run_python(program, TORCH_NPU_ENGINE=" CUDA ", CUDA_VISIBLE_DEVICES="")
+    if not (torch.version.cuda or SIMULATED):
+        assert "a CUDA build of PyTorch" in message and "make build CUDA=1" in message
+    elif not _C._has_cuda_kernels():
+        assert "built without it" in message and "make build CUDA=1" in message
+    else:
+        assert "an NVIDIA GPU" in message and "CUDA_VISIBLE_DEVICES" in message
 
 
 def test_cpu_programs_run_when_all_devices_are_hidden(run_python):

@@ -68,9 +68,10 @@ def test_timing(kind):
     with pytest.raises((RuntimeError, ValueError), match="recorded"):
         start.elapsed_time(end)
     before = time.monotonic()
-    torch.npu.Stream().record_event(start)
+    torch.npu.Stream().record_event(start).synchronize()
     time.sleep(0.002)
     end.record()
+    end.synchronize()
     after = time.monotonic()
     assert 2 <= start.elapsed_time(end) <= (after - before) * 1e3
     assert before * 1e6 - 1 <= start.recorded_time() <= after * 1e6
@@ -79,6 +80,7 @@ def test_timing(kind):
 def test_events_without_timing_and_wrong_arguments_are_refused():
     stream = torch.npu.current_stream()
     event = stream.record_event()
+    stream.synchronize()
     assert isinstance(event, torch.npu.Event) and event.query()
     with pytest.raises((RuntimeError, ValueError), match="enable_timing"):
         event.elapsed_time(event)

@@ -157,6 +157,20 @@ class Disguise {
   std::vector<Use> uses_;
 };
 
+// A GPU sums in other orders and has other transcendental functions. With SIMULATED_GPU_ROUNDING set, the last bit of
+// such results is changed, which finds the tests that expect the CPU's. Those that look exact are left alone.
+void round_differently(const std::string& op, const Tensor& result) {
+  static const bool wanted = std::getenv("SIMULATED_GPU_ROUNDING") != nullptr;
+  if (wanted && is_dense(result) && result.scalar_type() == at::kFloat && result.is_non_overlapping_and_dense() &&
+      mentions_any(op, {"mm",      "::addmv",     "::dot",   "sum",    "::mean",    "::var",    "::std",  "norm",
+                        "softmax", "convolution", "::exp",   "::log_", "::sin",     "::cos",    "::tanh", "sigmoid",
+                        "::gelu",  "::silu",      "::rsqrt", "loss",   "::linalg_", "avg_pool", "linear"})) {
+    for (uint32_t& bits : std::span(static_cast<uint32_t*>(result.data_ptr()), result.numel())) {
+      bits ^= (bits & 0xFFEU) != 0 ? 1U : 0U;
+    }
+  }
+}
+
 const c10::impl::DeviceGuardImplInterface& cuda() { return *c10::impl::getDeviceGuardImpl(kCUDA); }
 
 void order(c10::Device first, c10::Device second) {
@@ -266,7 +280,10 @@ class Kernel final : public c10::OperatorKernel {
       disguise.add_result(tensor, gpu);
     }
     for (const c10::IValue& result : torch::jit::last(stack, plan_->result_count)) {
-      for_each_tensor(result, [&](const Tensor& tensor) { disguise.add_result(tensor, gpu); });
+      for_each_tensor(result, [&](const Tensor& tensor) {
+        round_differently(op.operator_name().name, tensor);
+        disguise.add_result(tensor, gpu);
+      });
     }
     enqueue(op.operator_name().name, stream, disguise.uses());
   }
@@ -324,6 +341,24 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::opti
                                            c10::DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(dtype));
 }
 
+void rms_norm(const c10::OperatorHandle& op, Stack* stack) {
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const Tensor& input, c10::IntArrayRef shape,
+                                             const Tensor& rstd, const std::optional<Tensor>& weight,
+                                             std::array<bool, 2> wanted) {
+  const Tensor scale = rstd.reshape({-1, 1});
+  const auto rows = [&](const Tensor& tensor) {
+    return tensor.reshape({-1, c10::multiply_integers(shape)}).to(at::kFloat);
+  };
+  const Tensor y = rows(input).mul(scale);
+  const Tensor dy = weight && weight->defined() ? rows(grad).mul(rows(*weight)) : rows(grad);
+  const Tensor dx = dy.sub(y.mul(dy.mul(y).mean(1, /*keepdim=*/true))).mul(scale);
+  return {wanted[0] ? dx.reshape(input.sizes()).to(input.scalar_type()) : Tensor(),
+          wanted[1] ? rows(grad).mul(y).sum(0).reshape(shape).to(input.scalar_type()) : Tensor()};
+}
+
 // Composite operators that reach a device through tables that a CPU build has no room in, or that CUDA has fused.
 bool runs_whole(const std::string& name, const Declaration& declaration) {
   const Names names = {"aten::copy_", "aten::convolution",    "aten::_convolution", "aten::convolution_backward",
@@ -362,6 +397,8 @@ void install(torch::Library& library, const c10::OperatorHandle& op, const Kind*
 TORCH_LIBRARY_FRAGMENT(aten, m) {
   m.impl("empty.memory_format", torch::dispatch(DispatchKey::CUDA, TORCH_FN(empty)));
   m.impl("empty_strided", torch::dispatch(DispatchKey::CUDA, TORCH_FN(empty_strided)));
+  m.impl("_fused_rms_norm", torch::dispatch(DispatchKey::CUDA, torch::CppFunction::makeFromBoxedFunction<&rms_norm>()));
+  m.impl("_fused_rms_norm_backward", torch::dispatch(DispatchKey::CUDA, TORCH_FN(rms_norm_backward)));
   auto declarations = read_declarations();
   for (const c10::OperatorHandle& op : all_operators()) {
     if (op.operator_name().name.starts_with("aten::")) {

@@ -59,8 +59,10 @@ class GpuHeap final : public Heap {
     synchronize_queues(index_);
   }
 
+  // The chip's allocator waits for the device even if it has nothing to give back.
   void empty_cache() override {
     const c10::DeviceGuard guard(gpu_);
+    synchronize_queues(index_);
     cache_.emptyCache();
   }
 

@@ -136,7 +136,7 @@ def mem_get_info(device: _Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Gives unused pages of all devices back to the host."""
+    """Gives unused pages of all devices back to the host, or to the GPU."""
     if is_initialized():
         torch.accelerator.empty_cache()
 
@@ -230,7 +230,7 @@ def reset_peak_host_memory_stats() -> None:
 
 
 def host_empty_cache() -> None:
-    """Gives unused pages of pinned memory back to the host."""
+    """Gives unused pages of pinned memory back to the host, or to the GPU."""
     _C._empty_host_cache()
 
 

@@ -1,4 +1,4 @@
-"""Streams and events. Work runs at once and in program order, whichever stream it is on."""
+"""Streams and events. On the CPU engine work runs at once and in program order, whichever stream it is on."""
 
 import time
 from typing import Any
@@ -102,7 +102,7 @@ class ExternalStream(Stream):
 
 
 class Event(torch.Event):
-    """A point in a stream's work. With `enable_timing`, `elapsed_time` gives the host's milliseconds."""
+    """A point in a stream's work. With `enable_timing`, `elapsed_time` gives the engine's milliseconds."""
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> "Event":
         if interprocess:
@@ -200,5 +200,5 @@ def _erase_stream(tensor: torch.Tensor, stream: Stream) -> None:
 
 
 def _sleep(cycles: int) -> None:
-    """Occupies the stream, and so the caller, for `cycles` at a nominal 1 GHz."""
+    """Occupies the caller, and so delays its stream, for `cycles` at a nominal 1 GHz."""
     time.sleep(cycles / 1e9)

@@ -94,7 +94,7 @@ def set_device(device: _Device) -> None:
 
 
 def synchronize(device: _Device = None) -> None:
-    """Waits for the device's work, which is always already done."""
+    """Waits for the device's work."""
     _lazy_init()
     torch.accelerator.synchronize(_existing_index(device))
 
