@@ -282,6 +282,7 @@ def test_a_ring_of_two_steps(dtype):
     assert (dpse[0], dsink[0].shape) == (None, (0,))
 
 
+@pytest.mark.cpu_engine("PyTorch's CUDA allocator reserves 20 MiB for any block of a few")
 @pytest.mark.parametrize("layout", ["BSND", "TND"])
 def test_sixteen_thousand_causal_tokens_need_no_quadratic_buffer(layout):
     tokens, tail = 16384, 64

@@ -125,7 +125,7 @@ Results forward(const Call& call) {
                                         /*return_debug_mask=*/false, std::optional(call.scale),
                                         std::optional(call.window.left), std::optional(call.window.right), paging...);
   };
-  const auto attend_pages = [&](const auto& pages) {
+  const auto attend_pages = [&]([[maybe_unused]] const auto& pages) {
     if constexpr (kHasBlockTable) {
       const Tensor lengths = call.keys.starts.diff();
       return std::get<0>(attend(as_tokens(call.key, head_size(call)), as_tokens(call.value, head_size(call)), lengths,
