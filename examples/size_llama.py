@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -91,7 +92,7 @@ def sharded_model(shape: Shape, recompute: bool) -> Llama:
     """No rank ever holds all the weights: they are sharded while they are only shapes."""
     with torch.device("meta"):
         model = Llama(shape, recompute)
-    mesh = dist.init_device_mesh("npu", (dist.get_world_size(),))
+    mesh = init_device_mesh("npu", (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=precision)
@@ -115,7 +116,8 @@ def train(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
     if dist.get_rank() == 0:
         count = sum(parameter.numel() for parameter in model.parameters())
-        print(f"{count:,} parameters on {dist.get_world_size()} ranks: peak {torch.npu.max_memory_allocated():,} bytes")
+        peak = torch_npu.npu.max_memory_allocated()
+        print(f"{count:,} parameters on {dist.get_world_size()} ranks: peak {peak:,} bytes")
 
 
 def main() -> None:
@@ -128,7 +130,7 @@ def main() -> None:
     args = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
         parser.error("expected to be started by torchrun, or by check --dry-run --world-size N")
-    torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+    torch_npu.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
     try:
         train(args)

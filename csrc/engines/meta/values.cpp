@@ -231,17 +231,20 @@ Stack read_shapes(const Call& call) {
   return results;
 }
 
+std::string describe_read(const c10::IValue& result) {
+  if (result.isTensor()) {
+    return c10::str("copied placeholders of shape ", result.toTensor().sizes(), " to the host");
+  }
+  return "took the value to be " + (result.isDouble() ? c10::str(result.toDouble()) : c10::str(result));
+}
+
 // item, equal, or a copy to the host.
 Stack read_to_host(const Call& call) {
   const bool shrinks = call.name() == "aten::equal" && element_count(operand_tensors(call)) > kHostElements &&
                        call.operands()[0].tensor.sizes() == call.operands()[1].tensor.sizes();
   Stack results = call.run(kCpu, call.replacements(shrinks ? &first_element : &writable_stand_in));
   if (!has_exact_inputs(call)) {
-    check::assume(check::Assumption::kValue, call.name(), [&] {
-      return results[0].isTensor()
-                 ? c10::str("copied placeholders of shape ", results[0].toTensor().sizes(), " to the host")
-                 : c10::str("took the value to be ", results[0]);
-    });
+    check::assume(check::Assumption::kValue, call.name(), [&] { return describe_read(results[0]); });
   }
   return results;
 }

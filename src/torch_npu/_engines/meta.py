@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 
 
 def connect(store: Store, rank: int, size: int, timeout: timedelta | None = None) -> Backend:
-    return FakeProcessGroup._create_internal(rank, size)  # type: ignore[return-value]
+    return FakeProcessGroup._create_internal(rank, size)
 
 
 def _is_chosen() -> bool:
