@@ -8,7 +8,7 @@ import pytest
 import torch_npu
 
 if torch_npu._C._chosen_engine() == "meta":
-    sys.path.append(str(Path(__file__).parent.parent / "ops"))  # for the operators' samples
+    sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("ops", "check")]  # for their cases
     collect_ignore = ["test_dry_runs.py"]
 else:
     collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py") if path.stem != "test_dry_runs"]

@@ -1,5 +1,7 @@
 """On this engine, operators give what they give on CPU tensors, but for the values."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,3 +138,26 @@ def test_the_checker_sees_refusals_and_races():
         x.mul_(2)
         with torch.npu.stream(torch.npu.Stream()), pytest.raises(RuntimeError, match="would race"):
             x.sum()
+
+
+def test_limits_that_shapes_do_not_show_are_checked_at_full_size():
+    query = torch.empty(8, 32, 4096, 128, dtype=torch.half, device="npu")
+    mask = query.new_ones(2048, 2048, dtype=torch.bool).triu(1)
+
+    def attend(**options):
+        return torch_npu.npu_fused_infer_attention_score(
+            query, query, query, num_heads=32, input_layout="BNSD", sparse_mode=3, **options
+        )[0]
+
+    assert attend(atten_mask=mask).shape == query.shape
+    with pytest.raises(RuntimeError, match=r"shape \[2048, 2048\]"):
+        attend(atten_mask=mask[:1024])
+    with pytest.raises(RuntimeError, match="lengths from 0 to 4096"):
+        attend(atten_mask=mask, actual_seq_lengths_kv=[4097])
+
+    x, weights = query.view(-1, 128), query.new_empty(2, 128, 128)
+    for ends, refused in [([5, len(x)], False), ([5, 4], True), ([6, len(x)], False)]:
+        with pytest.raises(RuntimeError, match="group_list") if refused else contextlib.nullcontext():
+            torch_npu.npu_grouped_matmul(
+                [x], [weights], group_list=torch.tensor(ends).npu(), split_item=2, group_type=0
+            )

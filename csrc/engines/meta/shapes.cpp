@@ -22,15 +22,42 @@ c10::Storage meta_storage(size_t bytes, c10::DataPtr data) {
 
 c10::DataPtr workspace(size_t bytes) { return caching_allocator().workspace(engine().workspace_device(), bytes); }
 
-// All that the shapes of a call can depend on, as bytes.
+bool is_small(const Tensor& tensor) { return tensor.numel() <= 1 << 16; }
+
+// An Ascend operator, but for those that would ask their peers.
+bool has_limits(const Call& call) {
+  const c10::FunctionSchema& schema = call.op().schema();
+  return (schema.name().starts_with("npu::") || schema.name().starts_with("atb::")) &&
+         call.op().hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
+         !schema.argumentIndexWithName("hcom") && !schema.argumentIndexWithName("group_ep");
+}
+
+// Such as slots, a block table or a list of groups, if their values are exact.
+bool holds_known_indices(const Operand& operand) {
+  const Tensor& tensor = operand.tensor;
+  return !operand.written && (tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong) &&
+         is_small(tensor) && is_exact(tensor);
+}
+
+// All that the shapes of a call, or its refusal, can depend on, as bytes.
 class Signature {
  public:
   explicit Signature(const Call& call)
-      : reads_host_(call.name() != "aten::copy_"),
-        complete_(call.name() == "aten::index" || !call.op().hasTag(at::Tag::dynamic_output_shape)) {
+      : complete_(call.name() == "aten::index" || !call.op().hasTag(at::Tag::dynamic_output_shape)) {
     add(call.plan().number);
     add(c10::get_default_dtype_as_scalartype());
     std::ranges::for_each(call.arguments(), [&](const c10::IValue& value) { add_value(value); });
+    const bool reads_indices = has_limits(call);
+    for (const Operand& operand : call.operands()) {
+      const bool on_host = operand.tensor.is_cpu() && operand.tensor.dim() > 0 && call.name() != "aten::copy_";
+      if (on_host && !is_small(operand.tensor)) {
+        complete_ = false;
+      } else if (on_host || (reads_indices && holds_known_indices(operand))) {
+        const Tensor values = stand_in(operand.tensor).contiguous();
+        add(operand.position);
+        add(std::hash<std::string_view>()({static_cast<const char*>(values.const_data_ptr()), values.nbytes()}));
+      }
+    }
   }
 
   bool is_complete() const { return complete_; }
@@ -43,7 +70,6 @@ class Signature {
   }
 
   void add_tensor(const Tensor& tensor) {
-    complete_ = complete_ && !(reads_host_ && tensor.is_cpu() && tensor.dim() > 0);
     add(tensor.key_set().raw_repr());
     add(tensor.scalar_type());
     add(tensor.unsafeGetTensorImpl()->is_wrapped_number());
@@ -81,7 +107,6 @@ class Signature {
   }
 
   std::string bytes_;
-  bool reads_host_;
   bool complete_;
 };
 
@@ -129,6 +154,28 @@ Outcome run_kernel(const Call& call) {
     return operand.tensor.is_cpu() || !operand.written ? stand_in(operand.tensor) : stand_in(operand.tensor).clone();
   });
   return outcome_of(on_host, call.run(c10::DispatchKey::CPU, on_host));
+}
+
+// A shape function must work on symbolic sizes, so it leaves many checks to the definition. That runs here until it
+// needs a value, or ends. Only the operator's own errors, which start with its name, say anything about the call.
+void check_limits(const Call& call) {
+  const Tensors tensors = call.replacements([](const Operand& operand) {
+    if (holds_known_indices(operand)) {
+      return stand_in(operand.tensor);
+    }
+    return operand.tensor.is_cpu() ? operand.tensor : blank_like(operand.tensor);
+  });
+  try {
+    Stack stack = call.arguments_for(kMeta, tensors);
+    call.op().callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
+  } catch (const c10::Error& error) {
+    if (const std::string& text = error.msg(); text.starts_with("npu_") || text.starts_with("_npu_") ||
+                                               text.starts_with(call.name().substr(call.name().find("::") + 2))) {
+      throw;
+    }
+  } catch (const std::exception&) {
+    return;  // from a meta kernel in Python
+  }
 }
 
 void resize(const Tensor& alias, const Tensor& like, bool restrides) {
@@ -188,6 +235,9 @@ std::shared_ptr<const Outcome> infer(const Call& call) {
   std::shared_ptr<const Outcome> outcome = signature.is_complete() ? cache->find(signature.bytes()) : nullptr;
   if (outcome == nullptr) {
     outcome = std::make_shared<const Outcome>(run_kernel(call));
+    if (has_limits(call)) {
+      check_limits(call);
+    }
     if (signature.is_complete()) {
       cache->put(signature.bytes(), outcome);
     }

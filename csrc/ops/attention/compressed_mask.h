@@ -16,6 +16,9 @@ constexpr int64_t kCompressedSize = 2048;
 // the check is a small share of any call. libc scans it at memory speed, which ATen does not.
 inline void check_compressed_mask(const char* op, int64_t sparse_mode, const Tensor& mask,
                                   const std::vector<Sequence>& sequences) {
+  if (mask.is_meta()) {
+    return;
+  }
   static constexpr std::array<char, kCompressedSize> kZeros{};
   int64_t rows = 0;
   int64_t columns = 0;

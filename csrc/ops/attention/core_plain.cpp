@@ -154,6 +154,9 @@ void add_bias_gradient(const Tile& tile, const Tensor& slopes, const Tensor& gra
 
 void forward_plain(const Problem& problem, const Outputs& outputs) {
   check_forward(problem, outputs);
+  if (problem.query.is_meta()) {
+    return;
+  }
   for_each_sequence(problem, [&](Tile tile) {
     if (tile.sequence.queries == 0) {
       return;
@@ -182,6 +185,9 @@ void forward_plain(const Problem& problem, const Outputs& outputs) {
 // With weights p and delta = rowsum(grad * out):  ds = p * (dropout(grad @ value^T) - delta)
 void backward_plain(const Problem& problem, const Outputs& saved, const Tensor& grad, const Gradients& gradients) {
   check_backward(problem, saved, grad, gradients);
+  if (problem.query.is_meta()) {
+    return;
+  }
   for_each_sequence(problem, [&](Tile tile) {
     const Tensor key = tile.read(problem.key);
     const Tensor value = tile.read(problem.value);

@@ -2,6 +2,7 @@
 // read where they lie. NZ and int4 ones are converted first, and a shared prefix is copied in front of each sequence.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/tensor.h>
 
@@ -59,8 +60,8 @@ class Translation {
     }
     problem_.key.data = cache(args_.key, args_.key_prefix);
     // MLA passes one tensor as both.
-    const bool same =
-        gathers_ && args_.value.scalar_type() == args_.key.scalar_type() && args_.value.is_set_to(args_.key);
+    const bool same = gathers_ && args_.value.scalar_type() == args_.key.scalar_type() &&
+                      at::native::is_set_to(args_.value, args_.key);
     problem_.value.data = same ? problem_.key.data : cache(args_.value, args_.value_prefix);
     if (args_.key_rope.defined()) {
       problem_.key_tail = cache(args_.key_rope, {});
