@@ -48,9 +48,9 @@ class HostCopies {
   }
 
   // Other results stay on the host, from where the bridge copies them.
-  Tensor original(Tensor result) const {
+  Tensor original(const Tensor& result) const {
     const auto own = std::ranges::find_if(pairs_, [&](const Pair& pair) { return pair.host.is_same(result); });
-    return own != pairs_.end() ? own->device : std::move(result);
+    return own != pairs_.end() ? own->device : result;
   }
 
  private:
@@ -109,7 +109,7 @@ void run_on_host(const EngineCall& call, const std::string& reason) {
   copies.copy_back();
   for (size_t i = 0; i < call.plan.result_count; ++i) {
     map_tensors(torch::jit::peek(call.stack, i, call.plan.result_count),
-                [&](Tensor result) { return copies.original(std::move(result)); });
+                [&](const Tensor& result) { return copies.original(result); });
   }
   warn_once(call.op, reason);
 }
