@@ -9,16 +9,19 @@ if(cuda_mode STREQUAL "simulated")
   target_sources(_C PRIVATE ${device_sources})
   set_source_files_properties(tests/simulated_gpu/stand_ins.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                               COMPILE_DEFINITIONS NPU_SIMULATED_GPU_DIR="${CMAKE_SOURCE_DIR}/tests/simulated_gpu")
-  if(NOT cuda_sources)
-    return()
-  endif()
 
   set(emulation ${CMAKE_SOURCE_DIR}/tests/cuda_emulation)
   add_library(kernels_cuda OBJECT ${cuda_sources} ${emulation}/scheduler.cpp)
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
   target_include_directories(kernels_cuda PRIVATE ${emulation})
   # A fortified longjmp refuses to change stacks.
-  target_compile_options(kernels_cuda PRIVATE ${sanitizers} -Wno-unknown-pragmas -fno-strict-aliasing -U_FORTIFY_SOURCE)
+  target_compile_options(kernels_cuda PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing -U_FORTIFY_SOURCE)
+  if(NPU_SANITIZE)
+    target_compile_options(kernels_cuda PRIVATE ${sanitizers})
+  else()
+    # A misaligned pack stops the program, as it does on a GPU.
+    target_compile_options(kernels_cuda PRIVATE -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+  endif()
   target_link_libraries(_C PRIVATE kernels_cuda)
   return()
 endif()

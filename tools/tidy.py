@@ -18,10 +18,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
 KERNELS = SOURCES / "kernels" / "cpu"
+EMULATION = ROOT / "tests" / "cuda_emulation"
 CONFIG = ROOT / ".clang-tidy"
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
 
 FLAGS = ("-std=c++20", "-Icsrc", "-DTORCH_ASSERT_ONLY_METHOD_OPERATORS", "-DAT_PER_OPERATOR_HEADERS")
+# CUDA sources are read as C++, as the simulated build reads them.
+CUDA_FLAGS = ("-x", "c++", f"-I{EMULATION.relative_to(ROOT)}")
 # The build compiles each kernel once per instruction set, and each one sees different code.
 KERNEL_VARIANTS: dict[str, tuple[str, ...]] = {"kBaseline": ()}
 if platform.machine() == "x86_64":
@@ -41,9 +44,15 @@ class Job:
 
     @property
     def flags(self) -> tuple[str, ...]:
+        if self.source.suffix == ".cu":
+            return (*FLAGS, *CUDA_FLAGS)
         if self.variant is None:
             return FLAGS
         return (*FLAGS, f"-DNPU_ISA={self.variant}", *KERNEL_VARIANTS[self.variant])
+
+    @property
+    def includes_torch(self) -> bool:
+        return self.variant is None and self.source.suffix != ".cu" and not self.source.is_relative_to(EMULATION)
 
     def __str__(self) -> str:
         return relative(self.source) + (f" ({self.variant})" if self.variant else "")
@@ -112,7 +121,7 @@ class Checker:
         marker = self._marker(job)
         command = [str(CLANG_TIDY), "--quiet", f"--config-file={CONFIG}", relative(job.source)]
         result = subprocess.run(
-            [*command, "--", *job.flags, *self._system_flags, *([] if job.variant else self._module_flags)],
+            [*command, "--", *job.flags, *self._system_flags, *(self._module_flags if job.includes_torch else [])],
             cwd=ROOT,
             capture_output=True,
             text=True,
@@ -129,13 +138,16 @@ class Checker:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="the sources to check (default: every .cpp under csrc)")
+    parser.add_argument(
+        "files", nargs="*", type=Path, help="the sources to check (default: all under csrc, and the emulation)"
+    )
     files: list[Path] = parser.parse_args().files
     for file in files:
         if not file.is_file():
             parser.error(f"no such file: {file}")
 
-    jobs = [job for source in files or sorted(SOURCES.rglob("*.cpp")) for job in jobs_for(source.resolve())]
+    files = files or sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.cu"), *EMULATION.glob("*.cpp")])
+    jobs = [job for source in files for job in jobs_for(source.resolve())]
     failures = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         checker = Checker(Path(scratch))

@@ -12,7 +12,7 @@ struct Slots {
   const int64_t* rows;
 };
 
-// out[rows[t, j]] = x[t], bit for bit. No row is named twice.
+// out[rows[t, j]] = x[t], bit for bit. No row is named twice. A GPU also drops rows from out_rows on.
 struct SpreadRows {
   Slots slots;
   int64_t row_bytes;

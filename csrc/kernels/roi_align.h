@@ -37,4 +37,43 @@ struct RoiAlignBackward {
   void* grad_features;
 };
 
+// A GPU's threads each compute elements of the result, so going forward they need each box's image.
+struct RoiAlignByBox {
+  Dtype dtype;
+  int64_t boxes;
+  int64_t channels;
+  const int64_t* image;
+  RoiAxis y;
+  RoiAxis x;
+  const void* features;
+  void* pooled;
+};
+
+struct alignas(16) BinTap {
+  int64_t key;
+  int32_t bin;
+  float weight;
+};
+
+// List i is the taps from first[i] up to first[i + 1], sorted by key.
+struct BinTapLists {
+  const int64_t* first;
+  const BinTap* taps;
+};
+
+// Going backward they need the taps that reach each pixel.
+struct RoiAlignBackwardByPixel {
+  Dtype dtype;
+  int64_t images;
+  int64_t channels;
+  int64_t height;
+  int64_t width;
+  int64_t pooled_height;
+  int64_t pooled_width;
+  BinTapLists rows;     // one for each row of each image, whose keys are boxes
+  BinTapLists columns;  // one for each box, whose keys are columns
+  const void* grad_pooled;
+  void* grad_features;
+};
+
 }  // namespace torch_npu::kernels

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/launch.h"
+#include "kernels/survey.h"
 
 namespace torch_npu::kernels {
 
@@ -72,6 +73,12 @@ struct CachedRotary {
   const float* axis_of_pair;  // [width / 2]; unused if there is one axis
   const void* cache;          // [rows, width]: a cosine for each pair, then a sine
   Heads operands[2];
+};
+
+// On a GPU the positions come from a survey, and nothing is written if that refused one.
+struct SurveyedRotary {
+  CachedRotary rotary;
+  const Findings* findings;
 };
 
 }  // namespace torch_npu::kernels

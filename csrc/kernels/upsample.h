@@ -32,4 +32,22 @@ struct UpsampleBackward {
   void* grad_input;
 };
 
+// Either direction on a GPU, which works out the sources itself. `from` is the input, or the output's gradient.
+struct UpsampleBySteps {
+  struct Axis {
+    int64_t input;
+    int64_t output;
+    float step;  // see nearest_exact_source
+  };
+
+  Dtype dtype;
+  bool backward;
+  int64_t planes;
+  Axis depth;
+  Axis height;
+  Axis width;
+  const void* from;
+  void* to;
+};
+
 }  // namespace torch_npu::kernels

@@ -12,6 +12,10 @@ FLOAT_TYPES = [torch.float32, *HALF_TYPES, torch.float64]
 # Either side of each vector width and of the unrolled loops' strides.
 AWKWARD_SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257]
 
+# Rows of whole 16-byte packs, which a GPU gives to part of a warp, a warp, several warps and its largest block, and
+# last a row that is too wide to stay in that block's registers.
+PACKED_SHAPES = [(300, 8), (37, 72), (11, 520), (7, 2056), (3, 16_384), (3, 33_000)]
+
 LAYOUTS = ["offset", "stepped", "padded_rows", "reversed_dims", "expanded", "channels_last"]
 
 
@@ -75,6 +79,12 @@ def arrange(tensor, layout):
         "channels_last": lambda: stored_as([0, *range(2, rank), 1] if rank > 1 else [0]),
     }
     return views[layout]().copy_(tensor)
+
+
+def each_misaligned(*tensors):
+    """The tensors, with one at a time starting an element past an aligned address on the device."""
+    for chosen in range(len(tensors)):
+        yield [arrange(tensor, "offset") if i == chosen else tensor for i, tensor in enumerate(tensors)]
 
 
 def map_tensors(function, value):

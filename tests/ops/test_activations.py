@@ -132,6 +132,14 @@ def test_swiglu_layouts(layout):
 
 
 @each_dtype()
+def test_swiglu_of_misaligned_operands(dtype):
+    x, dy = normal((3, 64), dtype), normal((3, 32), dtype)
+    check_swiglu(arrange(x, "offset"))
+    expected = wide(run(torch_npu.npu_swiglu_backward, dy, x))
+    assert_rounded(run(torch_npu.npu_swiglu_backward, arrange(dy, "offset"), x), expected, dtype)
+
+
+@each_dtype()
 @pytest.mark.parametrize("form", ["none", "tanh"])
 def test_gelu_mul_activates_the_left_half(form, dtype):
     x = normal((3, 2, 74), dtype, std=2)

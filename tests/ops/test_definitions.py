@@ -11,6 +11,7 @@ from roi_cases import BOXES, FEATURE_SHAPE, SCALE, all_boxes
 
 import torch_npu
 
+ON_CPU_ENGINE = torch_npu._C._chosen_engine() == "cpu"
 CHANNELS = 5
 BATCH_NORM_SHAPES = [(7, CHANNELS), (3, CHANNELS, 6, 7), (0, CHANNELS, 4)]
 
@@ -251,6 +252,14 @@ def paired(actual, expected):
     return [pair for pair in zip(actual, expected, strict=True) if pair[0] is not None]
 
 
+def assert_same_but_for_rounding(ours, theirs):
+    if not torch.equal(ours, theirs):
+        # Both sides were rounded, so they may land on neighbouring values; sums cancel at the largest's scale.
+        working_eps = torch.finfo(accumulation_type(ours.dtype)).eps
+        largest = theirs.abs().max().item()
+        torch.testing.assert_close(ours, theirs, rtol=torch.finfo(ours.dtype).eps, atol=32 * working_eps * largest)
+
+
 def test_every_computing_operator_has_samples():
     computing = {operator["name"] for operator in torch_npu._C._operators() if operator["computes"]}
     assert {name for name in computing if not name.startswith(COLLECTIVE)} == set(SAMPLES)
@@ -272,13 +281,7 @@ def test_kernel_matches_the_plain_definition(name, dtype):
 
     for args in SAMPLES[name](dtype):
         for ours, theirs in paired(outcome(find(name), args), outcome(plain, args)):
-            if not torch.equal(ours, theirs):
-                # Both sides were rounded, so they may land on neighbouring values; sums cancel at the largest's scale.
-                working_eps = torch.finfo(accumulation_type(ours.dtype)).eps
-                largest = theirs.abs().max().item()
-                torch.testing.assert_close(
-                    ours, theirs, rtol=torch.finfo(ours.dtype).eps, atol=32 * working_eps * largest
-                )
+            assert_same_but_for_rounding(ours, theirs)
 
 
 @each_dtype()
@@ -297,4 +300,5 @@ def test_device_runs_the_kernel(name, dtype):
         pairs = paired(outcome(public, args, "npu"), outcome(find(name), args))
         for position, (on_device, on_cpu) in enumerate(pairs):
             assert on_device.device.type == ("cpu" if position in HOST_RESULTS.get(name, ()) else "npu")
-            assert_identical(on_device, on_cpu)
+            # Another engine has other kernels, which add in other orders.
+            (assert_identical if ON_CPU_ENGINE else assert_same_but_for_rounding)(on_device.cpu(), on_cpu)

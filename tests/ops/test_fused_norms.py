@@ -5,12 +5,14 @@ import torch
 from op_checks import (
     AWKWARD_SIZES,
     HALF_TYPES,
+    PACKED_SHAPES,
     accumulation_type,
     arrange,
     assert_identical,
     assert_rounded,
     each_dtype,
     each_layout,
+    each_misaligned,
     each_shape,
     leaf,
     normal,
@@ -72,6 +74,17 @@ def check_layer_norm(x1, x2, gamma, epsilon):
 def check(x1, x2, gamma, epsilon=1e-5):
     check_rms_norms(x1, x2, gamma, epsilon)
     check_layer_norm(x1, x2, gamma, epsilon)
+
+
+@each_dtype(dtypes=[torch.float32, torch.float16])
+@each_shape(PACKED_SHAPES)
+def test_rms_norms_of_whole_packs(shape, dtype):
+    check_rms_norms(normal(shape, dtype), normal(shape, dtype), normal(shape[-1], dtype), 1e-5)
+
+
+def test_rms_norms_of_misaligned_operands():
+    for operands in each_misaligned(*(normal(shape, torch.bfloat16) for shape in [(3, 64), (3, 64), 64])):
+        check_rms_norms(*operands, 1e-5)
 
 
 @each_dtype()

@@ -12,6 +12,7 @@ from op_checks import (
     assert_rounded,
     each_dtype,
     each_layout,
+    each_misaligned,
     leaf,
     normal,
     rejected_by,
@@ -86,6 +87,26 @@ def test_widths_around_vector_widths(dtype):
         ids = torch.randint(4, (5, 3))
         check_permute(normal((5, width), dtype), ids)
         check_unpermute(normal((15, width), dtype), ranks(ids), normal((5, 3), dtype))
+
+
+@each_dtype(dtypes=[torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "k", "width"), [(150, 2, 8), (7, 9, 520), (2, 5, 16_400)])
+def test_rows_of_whole_packs(tokens, k, width, dtype):
+    ids = torch.randint(16, (tokens, k))
+    check_permute(normal((tokens, width), dtype), ids)
+    check_unpermute(normal((tokens * k, width), dtype), ranks(ids), normal((tokens, k)))
+
+
+def test_misaligned_operands():
+    ids = torch.randint(4, (5, 3))
+    check_permute(arrange(normal((5, 64), torch.float16), "offset"), ids)
+    for permuted, probs in each_misaligned(normal((15, 64), torch.float16), normal((5, 3))):
+        check_unpermute(permuted, ranks(ids), probs)
+
+
+@pytest.mark.parametrize("slots", [[0, 1, 1, 3], [2, -1, 0, 3], [3, 3, 3, 3], [-1] * 4], ids=str)
+def test_slots_that_are_no_permutation(slots):
+    check_unpermute(normal((4, 16)), torch.tensor(slots), normal((2, 2)))
 
 
 @pytest.mark.parametrize("limit", [0, 1, 11, 18, 1000, -1, -18])

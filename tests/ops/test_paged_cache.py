@@ -149,6 +149,14 @@ def test_the_later_of_two_writes_wins_on_any_number_of_threads():
         assert_identical(on_device, stored(cache, key, slots))
 
 
+def test_many_slots_that_repeat_and_lie_a_power_of_two_apart():
+    slots = (torch.randint(700, (3000,)) * 8).tolist()
+    key, cache = normal((3000, 1, 2)), normal((350, 16, 1, 2))
+    on_device = cache.npu()
+    torch_npu._npu_reshape_and_cache_siso(key.npu(), on_device, indices(slots, torch.int64))
+    assert_identical(on_device, stored(cache, key, slots))
+
+
 def test_no_tokens():
     tensors = operands(0)
     on_device = npu(*tensors)

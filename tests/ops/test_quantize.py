@@ -8,12 +8,14 @@ import pytest
 import torch
 from op_checks import (
     AWKWARD_SIZES,
+    PACKED_SHAPES,
     accumulation_type,
     arrange,
     assert_identical,
     assert_rounded,
     each_dtype,
     each_layout,
+    each_misaligned,
     each_shape,
     normal,
     rejected_by,
@@ -133,6 +135,36 @@ def test_dynamic_on_several_threads(operator, width):
     x = normal((70, 1000), torch.bfloat16)
     with threads(3):
         check_dynamic(call(operator, x, dst_type=width), x.double(), width)
+
+
+@each_dynamic
+@each_width
+@each_shape(PACKED_SHAPES)
+def test_dynamic_rows_of_whole_packs(operator, width, shape):
+    for dtype in (torch.float32, torch.half):
+        x, smooth = normal(shape, dtype), normal(shape[-1], dtype)
+        x[0, -1] = 40
+        check_dynamic(call(operator, x, smooth_scales=smooth, dst_type=width), x.double() * smooth, width)
+
+
+@each_dynamic
+@each_width
+def test_dynamic_of_misaligned_operands(operator, width):
+    for x, smooth in each_misaligned(normal((3, 64)), normal(64)):
+        results = call(operator, x, smooth_scales=smooth, dst_type=width)
+        check_dynamic(results, x.cpu().double() * smooth.cpu(), width)
+
+
+@each_dynamic
+def test_a_nan_anywhere_in_a_wide_row_reaches_its_scale(operator):
+    x = normal((4, 33_000), torch.bfloat16)
+    x[0, 0] = x[1, 20_001] = x[2, -1] = math.nan
+    assert call(operator, x)[1].isnan().tolist() == [True, True, True, False]
+
+
+def test_a_scale_without_dimensions_may_be_on_the_host():
+    y = npu_quantize(torch.tensor([[2.0, -6]]).npu(), torch.tensor(2.0), torch.tensor(1.0), torch.qint8)
+    assert y.tolist() == [[2, -2]]
 
 
 @each_dynamic

@@ -8,12 +8,14 @@ from op_checks import (
     FLOAT_TYPES,
     HALF_TYPES,
     LAYOUTS,
+    PACKED_SHAPES,
     accumulation_type,
     arrange,
     assert_identical,
     assert_rounded,
     each_dtype,
     each_layout,
+    each_misaligned,
     each_shape,
     leaf,
     normal,
@@ -93,6 +95,24 @@ def test_gamma_selects_the_reduced_dims(gamma_rank, dtype):
 def test_work_split_between_threads(shape, dtype):
     with threads(3):
         check(normal(shape, dtype, mean=0.5), normal(shape[-1], dtype), normal(shape, dtype, mean=0.5))
+
+
+@each_dtype(dtypes=[torch.float32, torch.bfloat16])
+@each_shape([*PACKED_SHAPES, (1100, 16)])
+def test_rows_of_whole_packs(shape, dtype):
+    for gamma_dtype in {dtype, torch.float32}:
+        check(normal(shape, dtype), normal(shape[-1], gamma_dtype))
+
+
+@each_dtype()
+def test_misaligned_operands(dtype):
+    for operands in each_misaligned(normal((3, 64), dtype), normal(64, dtype), normal((3, 64), dtype)):
+        check(*operands)
+
+
+def test_a_gamma_without_dimensions_may_be_on_the_host():
+    x, gamma = normal((2, 3)), torch.tensor(2.0)
+    assert_rounded(output(x.npu(), gamma).cpu(), 2 * wide(x) / (wide(x).square() + EPSILON).sqrt(), x.dtype)
 
 
 @each_dtype()

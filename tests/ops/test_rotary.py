@@ -12,6 +12,7 @@ from op_checks import (
     assert_rounded,
     each_dtype,
     each_layout,
+    each_misaligned,
     leaf,
     normal,
     rejected_by,
@@ -80,6 +81,17 @@ def test_worked_example():
 def test_widths_around_vector_widths(mode, dtype):
     for pairs in AWKWARD_SIZES:
         check_mul(normal((3, 2, 2 * pairs), dtype), *tables((3, 1, 2 * pairs), dtype), mode)
+
+
+@each_dtype(dtypes=[torch.float32, torch.bfloat16])
+@each_mode
+def test_misaligned_operands_and_rows(mode, dtype):
+    operands = [normal((3, 2, 32), dtype), *tables((3, 1, 32), dtype)]
+    for misaligned in each_misaligned(*operands):
+        check_mul(*misaligned, mode)
+    for i, tensor in enumerate(operands):
+        first_row_aligned = torch.cat([tensor, tensor[..., :2]], -1).npu()[..., :32]
+        check_mul(*operands[:i], first_row_aligned, *operands[i + 1 :], mode)
 
 
 @each_mode
@@ -260,6 +272,23 @@ def test_cached_widths_around_vector_widths(passed_through, mode, dtype):
         size = 2 * pairs + passed_through
         query, key = normal((3, 2 * size), dtype).npu(), normal((3, size), dtype).npu()
         check_cached(torch.tensor([6, 0, 6]), query, key, size, normal((7, 2 * pairs), dtype), mode)
+
+
+@each_dtype(dtypes=[torch.float32, torch.float16])
+@each_mode
+def test_cached_heads_of_whole_packs(mode, dtype):
+    operands = [normal((3, 96), dtype), normal((3, 48), dtype), normal((7, 32), dtype)]
+    for query, key, cache in [operands, *each_misaligned(*operands)]:
+        check_cached(torch.tensor([6, 0, 6]), query.npu(), key.npu(), 48, cache, mode)
+
+
+@each_mode
+def test_mrope_changes_axis_within_a_pack(mode):
+    positions, cache, x = torch.randint(50, (3, 4)), normal((50, 32)), normal((4, 64), torch.bfloat16)
+    mrope = partial(torch_npu.npu_mrope, mrope_section=[3, 6, 7], rotary_mode=mode)
+    axes = ([0] * 3 + [1] * 6 + [2] * 7) * 2
+    rows = torch.stack([cache[positions[axis], column] for column, axis in enumerate(axes)], 1)
+    assert_turned_by_rows(run(mrope, positions, x, x, cache, 32)[0], x, rows, 32, mode)
 
 
 @each_dtype("cache_dtype")

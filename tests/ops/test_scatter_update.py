@@ -69,6 +69,12 @@ def test_strided_tensors(layout):
     assert data._base.isnan().sum() == data._base.numel() - data.numel()
 
 
+@pytest.mark.parametrize("rank", [2, 6])
+def test_the_later_of_two_writes_wins_whatever_the_strides(rank):
+    shape = (3, *[2] * (rank - 1))
+    check(ND, updated_nd, arrange(normal(shape), "reversed_dims"), torch.randint(3, (40, 1)), normal((40, *shape[1:])))
+
+
 @pytest.mark.parametrize(
     ("forms", "args"),
     [(ND, (torch.tensor([[2, 0]]), torch.ones(1, 6, 5))), (ALONG, (torch.tensor([4]), torch.ones(1, 3, 2, 5), 2))],

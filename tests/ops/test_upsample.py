@@ -133,6 +133,14 @@ def test_widths_around_vector_widths(factor, dtype):
         check(*operands((1, 2, 2, width), (4, math.ceil(width * factor)), dtype))
 
 
+@each_dtype(dtypes=[torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "size"), [((3, 72), (6, 144)), ((2, 5, 8), (3, 4, 16)), ((3, 29), (5, 136))])
+def test_rows_of_whole_packs(shape, size, dtype):
+    x, dy = operands((2, 3, *shape), size, dtype)
+    check(x, dy)
+    check(arrange(x, "offset"), arrange(dy, "offset"))
+
+
 @pytest.mark.parametrize("inputs", [*range(1, 21), 26, 33, 50, 64])
 def test_index_rule_over_size_pairs(inputs):
     x = torch.arange(float(inputs)).view(1, 1, -1).npu()

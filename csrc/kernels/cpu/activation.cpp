@@ -3,14 +3,10 @@
 
 #include "kernels/cpu/math.h"
 #include "kernels/cpu/outputs.h"
+#include "kernels/formulas.h"
 
 namespace torch_npu::kernels {
 namespace {
-
-struct Weight {
-  Vec value;
-  Vec slope;
-};
 
 // exp(-u) = above / below, for u in [-89, 88], whose ends give infinity and zero. A sigmoid divides anyway, so the
 // quotient is free, and Pade's (3, 3) form has half the depth of a polynomial. It is depth that limits these loops.
@@ -45,19 +41,17 @@ NPU_INLINE Vec times_sigmoid(Vec x, Vec u) {
   return x * e.below / (e.below + e.above);
 }
 
-// w = sigmoid(u), for u = x * (kLinear + kCubic * x^2). The tanh form is one, since (1 + tanh(t)) / 2 = sigmoid(2t).
+// w = sigmoid(u), for u = x * (kLinear + kCubic * x^2).
 template <Activation kActivation>
 struct Logistic {
-  static constexpr float kLinear = kActivation == Activation::kSilu       ? 1.0F
-                                   : kActivation == Activation::kFastGelu ? 1.702F
-                                                                          : 1.59576912F;
-  static constexpr float kCubic = kActivation == Activation::kGeluTanh ? 0.0713548163F : 0.0F;
+  static constexpr float kLinear = logistic_linear(kActivation);
+  static constexpr float kCubic = kActivation == Activation::kGeluTanh ? kGeluCubic : 0.0F;
 
   NPU_INLINE static Vec factor(Vec x, float cubic) { return kCubic == 0 ? splat(kLinear) : x * x * cubic + kLinear; }
   NPU_INLINE static Vec apply(Vec x) { return times_sigmoid(x, x * factor(x, kCubic)); }
 
   // Through e = exp(-|u|), so that 1 - w does not cancel.
-  NPU_INLINE static Weight weight(Vec x) {
+  NPU_INLINE static Weight<Vec> weight(Vec x) {
     const Decay e(at_most(abs(x * factor(x, kCubic)), 88.0F));
     const Vec inverse = 1.0F / (e.below + e.above);
     const Vec upper = e.below * inverse;
@@ -70,7 +64,7 @@ struct Logistic {
 struct Normal {
   NPU_INLINE static Vec apply(Vec x) { return x * weight(x).value; }
 
-  NPU_INLINE static Weight weight(Vec x) {
+  NPU_INLINE static Weight<Vec> weight(Vec x) {
     const Vec bell = exp_saturating(-0.5F * x * x);
     const Vec tail = 0.5F * bell * scaled_erfc(abs(x) * 0.707106781F);
     return {x < 0.0F ? tail : 1.0F - tail, bell * 0.398942280F};
@@ -131,18 +125,6 @@ NPU_INLINE void fill_staged(int64_t n, const Output<T> (&outs)[kCount], const Va
   }
 }
 
-// Where a piece lies: in x, and in the tensors of half its size.
-struct Offsets {
-  Offsets(const GatedShape& shape, int64_t row, int64_t first)
-      : half(row * shape.columns + first),
-        gate(half + (row + (shape.gate_first ? 0 : 1)) * shape.columns),
-        value(half + (row + (shape.gate_first ? 1 : 0)) * shape.columns) {}
-
-  int64_t half;
-  int64_t gate;
-  int64_t value;
-};
-
 }  // namespace
 
 template <>
@@ -154,8 +136,8 @@ void run<kIsa>(const Activate& task) {
       return parallel_map(task.count, out, [](Vec v) { return F::apply(v); }, x);
     }
     const auto backward = [](Vec dy, Vec v) {
-      const Weight w = F::weight(v);
-      return dy * (w.value + v * w.slope);
+      const Weight<Vec> w = F::weight(v);
+      return dy * w.activation_slope(v);
     };
     parallel_map(task.count, out, backward, static_cast<const T*>(task.dy), x);
   });
@@ -167,7 +149,7 @@ void run<kIsa>(const Gated& task) {
   const int64_t total = shape.rows * shape.columns;
   with_activation<Activation::kSilu>(shape.dtype, shape.activation, [&]<class T, class F>(T, F) {
     for_each_piece(shape.rows, shape.columns, [&](int64_t row, int64_t first, int64_t n) {
-      const Offsets at(shape, row, first);
+      const GatedOffsets at(shape, row, first);
       const T* gate = static_cast<const T*>(task.x) + at.gate;
       const T* value = static_cast<const T*>(task.x) + at.value;
       const Output<T> y = Output<T>(task.y, total) + at.half;
@@ -190,7 +172,7 @@ void run<kIsa>(const GatedBackward& task) {
   with_activation<Activation::kSilu>(shape.dtype, shape.activation, [&]<class T, class F>(T, F) {
     const Output<T> dx(task.dx, 2 * shape.rows * shape.columns);
     for_each_piece(shape.rows, shape.columns, [&](int64_t row, int64_t first, int64_t n) {
-      const Offsets at(shape, row, first);
+      const GatedOffsets at(shape, row, first);
       const T* gate = static_cast<const T*>(task.x) + at.gate;
       const T* value = static_cast<const T*>(task.x) + at.value;
       const T* dy = static_cast<const T*>(task.dy) + at.half;
@@ -198,9 +180,9 @@ void run<kIsa>(const GatedBackward& task) {
       fill_staged(n, {dx + at.gate, dx + at.value}, [=](int64_t i, int64_t count) {
         const Vec g = load(gate + i, count);
         const Vec grad = load(dy + i, count);
-        const Weight w = F::weight(g);
+        const Weight<Vec> w = F::weight(g);
         const Vec activated = kIsSilu<F> ? g * w.value : load(saved + i, count);
-        return Vecs<2>{{grad * load(value + i, count) * (w.value + g * w.slope), grad * activated}};
+        return Vecs<2>{{grad * load(value + i, count) * w.activation_slope(g), grad * activated}};
       });
     });
   });

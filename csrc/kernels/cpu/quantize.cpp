@@ -4,6 +4,7 @@
 #include "kernels/cpu/integers.h"
 #include "kernels/cpu/math.h"
 #include "kernels/cpu/skeleton.h"
+#include "kernels/formulas.h"
 
 namespace torch_npu::kernels {
 namespace {
@@ -18,11 +19,6 @@ NPU_INLINE float largest_magnitude(int64_t n, const Value& value) {
     top = larger<int32_t>(top, bits[lane]);
   }
   return bit_cast<float>(top);
-}
-
-template <class T>
-const T* group_row(const T* table, const Quantizer& quantizer, int64_t row, int64_t n) {
-  return table != nullptr && quantizer.groups != nullptr ? table + quantizer.groups[row] * n : table;
 }
 
 [[gnu::noinline, gnu::flatten]] void quantize_row(const Quantizer& quantizer, int64_t row, int64_t n, const float* x) {
@@ -58,11 +54,10 @@ const T* group_row(const T* table, const Quantizer& quantizer, int64_t row, int6
       return v;
     });
     const float most = __builtin_isnan(largest) != 0 ? largest : largest_lane(top);
-    const float step = larger<float>(kLeastAsymmetricScale, (most + largest_lane(-bottom)) / (high - low));
-    const float zero = high - most / step;
-    quantizer.row_scale[row] = step;
-    quantizer.row_offset[row] = zero;
-    write([=](int64_t i, int64_t count) { return scaled(i, count) / step + zero; });
+    const AsymmetricFit fit(quantizer, -largest_lane(-bottom), most);
+    quantizer.row_scale[row] = fit.step;
+    quantizer.row_offset[row] = fit.zero;
+    write([=](int64_t i, int64_t count) { return scaled(i, count) / fit.step + fit.zero; });
   } else if (quantizer.mode == QuantMode::kDivide && scale != nullptr) {
     write([=](int64_t i, int64_t count) { return load(x + i, count) / load(scale + i, count) + shift(i, count); });
   } else {
@@ -165,7 +160,7 @@ void run<kIsa>(const AddRmsNormQuantize& task) {
       store(x + i, v, count);
     });
     const double squares = sum(n, [](Vec v) { return v * v; }, floats);
-    const float rstd = 1 / __builtin_sqrtf(static_cast<float>(squares / n) + task.epsilon);
+    const float rstd = inverse_rms(static_cast<float>(squares / n), task.epsilon);
     for_each_vector(n, [=, gamma = task.gamma, beta = task.beta](int64_t i, int64_t count) {
       const Vec v = load(floats + i) * rstd * load(gamma + i, count);
       store(floats + i, beta != nullptr ? v + load(beta + i, count) : v);

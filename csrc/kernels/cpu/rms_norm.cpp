@@ -2,6 +2,7 @@
 #include "kernels/rms_norm.h"
 
 #include "kernels/cpu/column_sums.h"
+#include "kernels/formulas.h"
 
 namespace torch_npu::kernels {
 namespace {
@@ -18,7 +19,7 @@ template <class G, class T, class... Next>
 NPU_INLINE void normalise_row(const RmsNorm& task, int64_t row, const T* x, const Next*... next) {
   const int64_t n = task.shape.columns;
   const double squares = sum(n, [](Vec v) { return v * v; }, x);
-  const float rstd = 1 / __builtin_sqrtf(static_cast<float>(squares / n) + task.epsilon);
+  const float rstd = inverse_rms(static_cast<float>(squares / n), task.epsilon);
   task.rstd[row] = rstd;
   const G* gamma = static_cast<const G*>(task.gamma);
   fill(n, Output<T>(task.y, task.shape.rows * n) + row * n, [=](int64_t i, int64_t count) {
@@ -78,7 +79,7 @@ void run<kIsa>(const RmsNormBackward& task) {
         const Vec grad = load(dy + i, count);
         const Vec h = load(x + i, count) * rstd;
         store(dgamma + i, load(dgamma + i, count) + grad * h, count);
-        return (grad * load(gamma + i, count) - h * mean) * rstd;
+        return rms_input_gradient(grad * load(gamma + i, count), h, mean, rstd);
       });
     });
   });

@@ -1,6 +1,7 @@
 #include "kernels/rotary.h"
 
 #include "kernels/cpu/outputs.h"
+#include "kernels/formulas.h"
 
 namespace torch_npu::kernels {
 namespace {
@@ -29,8 +30,8 @@ NPU_INLINE void turn_row(int64_t width, const T* x, const Table* cos, const Tabl
       const auto [x1, x2] = (kPairing == Pairing::kUnzipped ? load_unzipped(x + 2 * i, count) : halves(x)).of;
       const auto [c1, c2] = halves(cos).of;
       const auto [s1, s2] = halves(sin).of;
-      return kTransposed ? Vecs<2>{{x1 * c1 + x2 * s2, x2 * c2 - x1 * s1}}
-                         : Vecs<2>{{x1 * c1 - x2 * s1, x2 * c2 + x1 * s2}};
+      const auto [y1, y2] = turn_pair<Vec>({x1, x2}, {c1, c2}, {s1, s2}, kTransposed);
+      return Vecs<2>{{y1, y2}};
     });
   }
 }

@@ -3,6 +3,7 @@
 
 #include "ops/activation/activation.h"
 #include "ops/indices.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::activation {
@@ -92,8 +93,8 @@ struct Tuned {
     }
     auto [y, kept] = Shapes::forward(unit, self);
     const Tensor x = self.contiguous();
-    kernels::launch(kernels::Gated{shape(unit, *dtype, x), x.const_data_ptr(), y.mutable_data_ptr(),
-                                   kept.defined() ? kept.mutable_data_ptr() : nullptr});
+    Launcher(x).launch(kernels::Gated{shape(unit, *dtype, x), x.const_data_ptr(), y.mutable_data_ptr(),
+                                      kept.defined() ? kept.mutable_data_ptr() : nullptr});
     return {std::move(y), std::move(kept)};
   }
 
@@ -106,8 +107,8 @@ struct Tuned {
     const Tensor grad = dy.contiguous();
     const Tensor x = self.contiguous();
     const Tensor kept = unit.keeps_activated ? activated.contiguous() : Tensor();
-    kernels::launch(kernels::GatedBackward{shape(unit, *dtype, x), grad.const_data_ptr(), x.const_data_ptr(),
-                                           kept.defined() ? kept.const_data_ptr() : nullptr, dx.mutable_data_ptr()});
+    Launcher(x).launch(kernels::GatedBackward{shape(unit, *dtype, x), grad.const_data_ptr(), x.const_data_ptr(),
+                                              kept.defined() ? kept.const_data_ptr() : nullptr, dx.mutable_data_ptr()});
     return dx;
   }
 };
@@ -133,6 +134,7 @@ const bool registered = Operator("npu::npu_swiglu(Tensor self, int dim=-1) -> Te
                             .shapes<forward<Shapes>>()
                             .plain<forward<Plain>>()
                             .cpu<forward<Tuned>>()
+                            .cuda<on_gpu<forward<Tuned>>>()
                             .done({.arguments = {0}, .formula = gradient});
 
 const bool registered_backward =
@@ -140,6 +142,7 @@ const bool registered_backward =
         .shapes<backward<Shapes>>()
         .plain<backward<Plain>>()
         .cpu<backward<Tuned>>()
+        .cuda<on_gpu<backward<Tuned>>>()
         .done({.arguments = {0, 1}});
 
 }  // namespace swiglu
@@ -176,6 +179,7 @@ const bool registered =
         .shapes<forward<Shapes>>()
         .plain<forward<Plain>>()
         .cpu<forward<Tuned>>()
+        .cuda<on_gpu<forward<Tuned>>>()
         .done({.arguments = {0}, .formula = gradient, .saved_results = {1}});
 
 const bool registered_backward = Operator(
@@ -184,6 +188,7 @@ const bool registered_backward = Operator(
                                      .shapes<backward<Shapes>>()
                                      .plain<backward<Plain>>()
                                      .cpu<backward<Tuned>>()
+                                     .cuda<on_gpu<backward<Tuned>>>()
                                      .done({.arguments = {0, 1, 2}});
 
 }  // namespace geglu
@@ -201,6 +206,7 @@ const bool registered = Operator("npu::npu_gelu_mul(Tensor input, *, str approxi
                             .shapes<forward<Shapes>>()
                             .plain<forward<Plain>>()
                             .cpu<forward<Tuned>>()
+                            .cuda<on_gpu<forward<Tuned>>>()
                             .done();
 
 }  // namespace gelu_mul

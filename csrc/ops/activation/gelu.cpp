@@ -2,6 +2,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "ops/activation/activation.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::activation {
@@ -40,8 +41,8 @@ Tensor tuned(const char* op, Activation f, const Tensor& self, const Tensor& gra
   Tensor out = output(op, f, self, grad);
   const Tensor x = self.contiguous();
   const Tensor dy = grad.defined() ? grad.contiguous() : grad;
-  kernels::launch(kernels::Activate{*dtype, f, x.numel(), x.const_data_ptr(),
-                                    dy.defined() ? dy.const_data_ptr() : nullptr, out.mutable_data_ptr()});
+  Launcher(x).launch(kernels::Activate{*dtype, f, x.numel(), x.const_data_ptr(),
+                                       dy.defined() ? dy.const_data_ptr() : nullptr, out.mutable_data_ptr()});
   return out;
 }
 
@@ -66,6 +67,7 @@ const bool registered = Operator("npu::npu_gelu(Tensor self, *, str approximate=
                             .shapes<forward<output>>()
                             .plain<forward<plain>>()
                             .cpu<forward<tuned>>()
+                            .cuda<on_gpu<forward<tuned>>>()
                             .done({.arguments = {0}, .formula = gradient});
 
 const bool registered_backward =
@@ -73,6 +75,7 @@ const bool registered_backward =
         .shapes<backward<output>>()
         .plain<backward<plain>>()
         .cpu<backward<tuned>>()
+        .cuda<on_gpu<backward<tuned>>>()
         .done({.arguments = {0, 1}});
 
 }  // namespace gelu
@@ -100,6 +103,7 @@ bool register_as(const std::string& name) {
       .shapes<forward<output>>()
       .plain<forward<plain>>()
       .cpu<forward<tuned>>()
+      .cuda<on_gpu<forward<tuned>>>()
       .done({.arguments = {0}, .formula = gradient});
 }
 
@@ -109,6 +113,7 @@ const bool registered_backward = Operator("npu::npu_fast_gelu_backward(Tensor gr
                                      .shapes<backward<output>>()
                                      .plain<backward<plain>>()
                                      .cpu<backward<tuned>>()
+                                     .cuda<on_gpu<backward<tuned>>>()
                                      .done({.arguments = {0, 1}});
 
 }  // namespace fast_gelu

@@ -25,10 +25,17 @@ void store(const char* op, std::initializer_list<Side> sides, Order order, const
     check_same_pages(op, sides.begin()->cache, side.cache, order);
   }
   if constexpr (kMoves<Rows>) {
-    const Indices numbers = read_indices(slots);
-    check_slots(op, slots_name, numbers, slots_of(sides.begin()->cache, order));
+    c10::SmallVector<Write, 2> writes;
     for (const Side& side : sides) {
-      Rows::write(slots_of(side.cache, order), numbers, side.tokens);
+      writes.push_back({slots_of(side.cache, order), side.tokens});
+    }
+    if (std::is_same_v<Rows, CopiedRows> && slots.is_cuda() && try_write_on_gpu(slots, writes)) {
+      return;
+    }
+    const Indices numbers = read_indices(slots);
+    check_slots(op, slots_name, numbers, writes.front().table);
+    for (const Write& write : writes) {
+      Rows::write(write.table, numbers, write.values);
     }
   }
 }

@@ -5,6 +5,9 @@
 #include <ATen/ops/tensor.h>
 
 #include <cstring>
+#include <unordered_set>
+
+#include "kernels/cache.h"
 
 namespace torch_npu::ops::cache {
 namespace {
@@ -70,6 +73,81 @@ bool has_separate_slices(const Tensor& tensor, const Table& table) {
   return contiguous_from(tensor, 1) == 1 && !tensor.is_alias_of(table.tensor);
 }
 
+Tensor as_separate_slices(const Tensor& values, const Table& table) {
+  return has_separate_slices(values, table) ? values : values.clone(at::MemoryFormat::Contiguous);
+}
+
+// Adds dimensions [begin, end) on the outside, merged where their strides allow. False if they are too many.
+bool extend(kernels::ByteLayout& layout, const Tensor& tensor, int64_t begin, int64_t end) {
+  for (int64_t dim = end - 1; dim >= begin; --dim) {
+    const int64_t size = tensor.size(dim);
+    const int64_t stride = tensor.stride(dim) * tensor.element_size();
+    if (size == 1) {
+      continue;
+    }
+    if (const int last = layout.rank - 1; last >= 0 && stride == layout.sizes[last] * layout.strides[last]) {
+      layout.sizes[last] *= size;
+    } else if (layout.rank == kernels::ByteLayout::kMaxRank) {
+      return false;
+    } else {
+      layout.sizes[layout.rank] = size;
+      layout.strides[layout.rank++] = stride;
+    }
+  }
+  layout.rank = std::max(layout.rank, 1);
+  return true;
+}
+
+// A table as the GPU's kernels see it.
+class GpuTable {
+ public:
+  explicit GpuTable(const Table& table) : table_(table), bytes_{1, {table.tensor.element_size()}, {1}} {
+    const Tensor& tensor = table.tensor;
+    suits_kernels_ = tensor.numel() > 0 && extend(rows_, tensor, 0, table.depth) &&
+                     extend(bytes_, tensor, table.depth, tensor.dim());
+  }
+
+  bool suits_kernels() const { return suits_kernels_; }
+
+  void write(Launcher& launcher, const kernels::Survey& survey, const Tensor& values) const {
+    const Tensor slices = as_separate_slices(values, table_);
+    void* to = table_.tensor.mutable_data_ptr();
+    launcher.launch_on_gpu(kernels::ScatterRows{copy(slices, slices.const_data_ptr(), to), survey});
+  }
+
+  void read(c10::IntArrayRef numbers, const Tensor& slices) const {
+    Launcher launcher(slices);
+    void* to = slices.mutable_data_ptr();
+    launcher.launch_on_gpu(
+        kernels::GatherRows{copy(slices, table_.tensor.const_data_ptr(), to), launcher.table(numbers)});
+  }
+
+ private:
+  kernels::RowCopy copy(const Tensor& slices, const void* from, void* to) const {
+    return {rows_, bytes_, slices.size(0), slices.stride(0) * slices.element_size(), from, to};
+  }
+
+  const Table& table_;
+  kernels::ByteLayout rows_{0, {1}, {0}};
+  kernels::ByteLayout bytes_;
+  bool suits_kernels_;
+};
+
+void read_on_cpu(const Table& table, c10::IntArrayRef numbers, const Tensor& slices) {
+  const RowMap map(table);
+  const auto* from = static_cast<const std::byte*>(table.tensor.const_data_ptr());
+  const int64_t stride = slices.stride(0) * slices.element_size();
+  auto* to = static_cast<std::byte*>(slices.mutable_data_ptr());
+  const auto row_bytes = static_cast<int64_t>(slices.nbytes()) / slices.size(0);
+  at::parallel_for(0, slices.size(0), kGrainBytes / row_bytes + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      map.for_each_run(numbers[i], [&](int64_t in_table, int64_t in_row, int64_t bytes) {
+        std::memcpy(to + i * stride + in_row, from + in_table, bytes);
+      });
+    }
+  });
+}
+
 // Indexing lacks the wider unsigned types.
 Tensor indexable(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
@@ -122,8 +200,16 @@ void PlainRows::write(const Table& table, c10::IntArrayRef numbers, const Tensor
   if (table.tensor.numel() == 0) {
     return;
   }
+  // index_put_ leaves open which of two writes wins.
+  Indices last_writes;
+  std::unordered_set<int64_t> written;
+  for (int64_t i = std::ssize(numbers) - 1; i >= 0; --i) {
+    if (numbers[i] >= 0 && written.insert(numbers[i]).second) {
+      last_writes.push_back(i);
+    }
+  }
   const Tensor all = on_device_of(table, numbers);
-  const Tensor kept = all.ge(0).nonzero().squeeze(1);
+  const Tensor kept = on_device_of(table, last_writes);
   c10::DimVector shape(table.tensor.sizes().slice(table.depth - 1));
   shape[0] = kept.size(0);
   indexable(table.tensor)
@@ -142,8 +228,17 @@ void CopiedRows::write(const Table& table, c10::IntArrayRef numbers, const Tenso
   if (values.numel() == 0 || table.tensor.numel() == 0) {
     return;
   }
+  if (table.tensor.is_cuda()) {
+    const GpuTable on_gpu(table);
+    if (!on_gpu.suits_kernels()) {
+      return PlainRows::write(table, numbers, values);
+    }
+    Launcher launcher(values);
+    return launcher.survey_repeats(numbers,
+                                   [&](const kernels::Survey& survey) { on_gpu.write(launcher, survey, values); });
+  }
   const RowMap map(table);
-  const Tensor slices = has_separate_slices(values, table) ? values : values.clone(at::MemoryFormat::Contiguous);
+  const Tensor slices = as_separate_slices(values, table);
   const auto* from = static_cast<const std::byte*>(slices.const_data_ptr());
   const int64_t stride = slices.stride(0) * slices.element_size();
   auto* to = static_cast<std::byte*>(table.tensor.mutable_data_ptr());
@@ -167,22 +262,32 @@ void CopiedRows::read(const Table& table, c10::IntArrayRef numbers, const Tensor
   if (out.numel() == 0) {
     return;
   }
-  const RowMap map(table);
   const Tensor slices = has_separate_slices(out, table) ? out : new_output(out, out.sym_sizes());
-  const auto* from = static_cast<const std::byte*>(table.tensor.const_data_ptr());
-  const int64_t stride = slices.stride(0) * slices.element_size();
-  auto* to = static_cast<std::byte*>(slices.mutable_data_ptr());
-  const auto row_bytes = static_cast<int64_t>(out.nbytes()) / out.size(0);
-  at::parallel_for(0, out.size(0), kGrainBytes / row_bytes + 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      map.for_each_run(numbers[i], [&](int64_t in_table, int64_t in_row, int64_t bytes) {
-        std::memcpy(to + i * stride + in_row, from + in_table, bytes);
-      });
-    }
-  });
+  if (!table.tensor.is_cuda()) {
+    read_on_cpu(table, numbers, slices);
+  } else if (const GpuTable on_gpu(table); on_gpu.suits_kernels()) {
+    on_gpu.read(numbers, slices);
+  } else {
+    PlainRows::read(table, numbers, slices);
+  }
   if (!slices.is_same(out)) {
     out.copy_(slices);
   }
+}
+
+bool try_write_on_gpu(const Tensor& slots, c10::ArrayRef<Write> writes) {
+  if (slots.numel() == 0 ||
+      !std::ranges::all_of(writes, [](const Write& write) { return GpuTable(write.table).suits_kernels(); })) {
+    return false;
+  }
+  Launcher launcher(slots);
+  const auto write_all = [&](const kernels::Survey& survey) {
+    for (const Write& write : writes) {
+      GpuTable(write.table).write(launcher, survey, write.values);
+    }
+  };
+  const int64_t rows = writes.front().table.rows();
+  return launcher.survey(slots, {INT64_MIN, rows - 1, rows, /*finds_repeats=*/true}, write_all).refused == 0;
 }
 
 }  // namespace torch_npu::ops::cache

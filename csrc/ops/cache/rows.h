@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/indices.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::cache {
@@ -26,17 +27,26 @@ struct Table {
 void check_slots(const char* op, const char* name, c10::IntArrayRef slots, const Table& table);
 
 // `values` and `out` have the table's dtype and one slice for each number, of as many elements as a row. Writing skips
-// negative numbers.
+// negative numbers, and of two writes to one row, the later wins.
 struct PlainRows {
   static void write(const Table& table, c10::IntArrayRef numbers, const Tensor& values);
   static void read(const Table& table, c10::IntArrayRef numbers, const Tensor& out);
 };
 
-// The same by memcpy, on the CPU. Of two writes to one row, the later wins.
+// The same by memcpy on the CPU, and by a kernel on a GPU.
 struct CopiedRows {
   static void write(const Table& table, c10::IntArrayRef numbers, const Tensor& values);
   static void read(const Table& table, c10::IntArrayRef numbers, const Tensor& out);
 };
+
+struct Write {
+  Table table;
+  Tensor values;
+};
+
+// Writes to tables of as many rows at the same `slots`, without bringing those to the host. Returns false, having
+// written nothing, if check_slots would refuse them or the kernel cannot follow the strides.
+bool try_write_on_gpu(const Tensor& slots, c10::ArrayRef<Write> writes);
 
 // Leaves only the checks of shapes and dtypes, which makes a shape function.
 struct NoRows {};
@@ -47,7 +57,12 @@ constexpr bool kMoves = !std::is_same_v<Rows, NoRows>;
 // Registers an operator that is a template over the three.
 template <auto kShapes, auto kPlain, auto kCopied>
 bool define(const std::string& schema) {
-  return Operator(schema).shapes<kShapes>().template plain<kPlain>().template cpu<kCopied>().done();
+  return Operator(schema)
+      .shapes<kShapes>()
+      .template plain<kPlain>()
+      .template cpu<kCopied>()
+      .template cuda<on_gpu<kCopied>>()
+      .done();
 }
 
 }  // namespace torch_npu::ops::cache

@@ -3,6 +3,7 @@
 // Whatever the chip leaves unwritten is zero.
 #include <numeric>
 
+#include "ops/launcher.h"
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
@@ -232,6 +233,7 @@ const bool registered =
         .shapes<call<&Problem::outputs>>()
         .plain<call<&Problem::compute<Path::kPlain>>>()
         .cpu<call<&Problem::compute<Path::kTuned>>>()
+        .cuda<on_gpu<call<&Problem::compute<Path::kTuned>>>>()
         .done();
 
 }  // namespace

@@ -3,6 +3,9 @@
 //   permute:    permuted[sorted_indices[t * k + j]] = tokens[t]
 //   unpermute:  tokens[t] = the sum over j of probs[t, j] * permuted[sorted_indices[t * k + j]]
 // `permuted` may be cut short, which drops the slots past its end.
+#include <ATen/ops/arange.h>
+
+#include "ops/launcher.h"
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 
@@ -33,11 +36,6 @@ SymInt choices(const char* op, const Tensor& tokens, const Tensor& indices) {
   return indices.dim() == 1 ? 1 : indices.sym_size(1);
 }
 
-// -1 is how npu_moe_init_routing_v2 marks a dropped slot.
-Routes read_routes(const char* op, const Tensor& sorted_indices, int64_t tokens, int64_t k, int64_t rows) {
-  return {tokens, k, read_indices(op, "sorted_indices", sorted_indices, -1, std::max(rows, tokens * k) - 1), rows};
-}
-
 // Checks the slots that unpermuting reads, and returns the number of tokens.
 SymInt token_count(const char* op, const Tensor& sorted_indices, const Tensor& probs) {
   check_rank(op, "sorted_indices", sorted_indices, 1);
@@ -51,9 +49,9 @@ SymInt token_count(const char* op, const Tensor& sorted_indices, const Tensor& p
   return probs.sym_size(0);
 }
 
-Routes read_routes(const char* op, const Tensor& sorted_indices, const Tensor& probs, int64_t rows) {
-  return probs.defined() ? read_routes(op, sorted_indices, probs.size(0), probs.size(1), rows)
-                         : read_routes(op, sorted_indices, sorted_indices.size(0), 1, rows);
+ListedRoutes routes_of(const char* op, const Tensor& sorted_indices, const Tensor& probs, int64_t rows) {
+  const bool weighted = probs.defined();
+  return {op, (weighted ? probs : sorted_indices).size(0), weighted ? probs.size(1) : 1, sorted_indices, rows};
 }
 
 // Stands in, without memory, for a tensor of which a backward operator reads only the shape and the dtype.
@@ -95,7 +93,7 @@ template <Path kPath>
 Tensor compute(const Tensor& tokens, const Tensor& grad, const Tensor& indices, const Tensor& sorted_indices,
                bool padded_mode) {
   const int64_t k = check(tokens, grad, indices, sorted_indices, padded_mode).expect_int();
-  const Routes routes = read_routes(kOp, sorted_indices, tokens.size(0), k, grad.size(0));
+  const ListedRoutes routes{kOp, tokens.size(0), k, sorted_indices, grad.size(0)};
   return combine_rows(kPath, grad, routes).to(tokens.scalar_type());
 }
 
@@ -109,7 +107,7 @@ template <Path kPath>
 Tensor compute_v2(const Tensor& grad, const Tensor& sorted_indices, int64_t tokens, at::ScalarType dtype, int64_t k,
                   bool padded_mode) {
   check_slots(kOpV2, grad, sorted_indices, tokens, k, padded_mode);
-  return combine_rows(kPath, grad, read_routes(kOpV2, sorted_indices, tokens, k, grad.size(0))).to(dtype);
+  return combine_rows(kPath, grad, ListedRoutes{kOpV2, tokens, k, sorted_indices, grad.size(0)}).to(dtype);
 }
 
 const bool registered = Operator(
@@ -118,6 +116,7 @@ const bool registered = Operator(
                             .shapes<output>()
                             .plain<compute<Path::kPlain>>()
                             .cpu<compute<Path::kTuned>>()
+                            .cuda<on_gpu<compute<Path::kTuned>>>()
                             .done({.arguments = {1}});
 
 const bool registered_v2 =
@@ -127,6 +126,7 @@ const bool registered_v2 =
         .shapes<output_v2>()
         .plain<compute_v2<Path::kPlain>>()
         .cpu<compute_v2<Path::kTuned>>()
+        .cuda<on_gpu<compute_v2<Path::kTuned>>>()
         .done({.arguments = {0}});
 
 }  // namespace permute_grad
@@ -163,6 +163,17 @@ Pair compute(const Tensor& tokens, const Tensor& indices, std::optional<int64_t>
   return {spread_rows(kPath, tokens, routes), sorted_indices};
 }
 
+// There is nothing to validate, so the ids never leave the GPU.
+Pair compute_on_gpu(const Tensor& tokens, const Tensor& indices, std::optional<int64_t> num_out_tokens,
+                    bool padded_mode) {
+  const int64_t rows = row_count(tokens, indices, num_out_tokens, padded_mode).expect_int();
+  const Tensor order = indices.flatten().argsort(/*stable=*/true, /*dim=*/0);
+  const Tensor ranks =
+      new_output(order, {order.numel()}).scatter_(0, order, at::arange(order.numel(), order.options()));
+  const Tensor by_token = ranks.view({tokens.size(0), indices.dim() == 1 ? 1 : indices.size(1)});
+  return {spread_rows_on_gpu(tokens, by_token, rows), ranks.to(at::kInt)};
+}
+
 // Sorting the ids again costs next to nothing, and unlike a saved result it leaves this formula differentiable.
 std::vector<Tensor> gradient(const Backward& saved) {
   static const auto forward = find_operator<decltype(outputs)>("npu::npu_moe_token_permute");
@@ -180,6 +191,7 @@ const bool registered = Operator(
                             .shapes<outputs>()
                             .plain<compute<Path::kPlain>>()
                             .cpu<compute<Path::kTuned>>()
+                            .cuda<on_gpu<compute_on_gpu>>()
                             .done({.arguments = {0}, .formula = gradient, .sizes_only = {0}});
 
 }  // namespace permute
@@ -220,7 +232,7 @@ struct Problem {
   template <Path kPath>
   Pair compute() const {
     check();
-    const Routes routes = read_routes(op, sorted_indices, probs, rows.expect_int());
+    const ListedRoutes routes = routes_of(op, sorted_indices, probs, rows.expect_int());
     const auto [dpermuted, dprobs] = combine_rows_backward(kPath, grad, routes, permuted, probs);
     return {dpermuted.to(dtype), probs.defined() ? dprobs : grad.new_zeros({})};
   }
@@ -260,6 +272,7 @@ const bool registered =
         .shapes<from_tensors<&Problem::outputs>>()
         .plain<from_tensors<&Problem::compute<Path::kPlain>>>()
         .cpu<from_tensors<&Problem::compute<Path::kTuned>>>()
+        .cuda<on_gpu<from_tensors<&Problem::compute<Path::kTuned>>>>()
         .done({.arguments = {0, 1, 3}, .results = {0, 1}});
 
 const bool registered_v2 =
@@ -270,6 +283,7 @@ const bool registered_v2 =
         .shapes<from_sizes<&Problem::outputs>>()
         .plain<from_sizes<&Problem::compute<Path::kPlain>>>()
         .cpu<from_sizes<&Problem::compute<Path::kTuned>>>()
+        .cuda<on_gpu<from_sizes<&Problem::compute<Path::kTuned>>>>()
         .done({.arguments = {0, 4, 7}, .results = {0, 1}});
 
 }  // namespace unpermute_grad
@@ -297,8 +311,7 @@ Tensor compute(const Tensor& permuted, const Tensor& sorted_indices, const Optio
                RestoreShape /*restore_shape*/) {
   const Tensor weights = probs.value_or(Tensor());
   check(permuted, sorted_indices, weights, padded_mode);
-  const Terms weighted{.weights = weights};
-  return combine_rows(kPath, permuted, read_routes(kOp, sorted_indices, weights, permuted.size(0)), weighted);
+  return combine_rows(kPath, permuted, routes_of(kOp, sorted_indices, weights, permuted.size(0)), weights);
 }
 
 std::vector<Tensor> gradient(const Backward& saved) {
@@ -326,6 +339,7 @@ const bool registered =
         .shapes<output>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<on_gpu<compute<Path::kTuned>>>()
         .done_choosing(choose_gradient);
 
 }  // namespace unpermute

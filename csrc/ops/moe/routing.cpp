@@ -1,6 +1,7 @@
 // The routing operators of inference: sorting tokens by expert, counting them, and combining the experts' results.
 #include <algorithm>
 
+#include "ops/launcher.h"
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 
@@ -100,6 +101,7 @@ const bool registered = Operator(
                             .shapes<outputs>()
                             .plain<compute<Path::kPlain>>()
                             .cpu<compute<Path::kTuned>>()
+                            .cuda<on_gpu<compute<Path::kTuned>>>()
                             .done();
 
 }  // namespace init
@@ -195,6 +197,7 @@ const bool registered =
         .shapes<output>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<on_gpu<compute<Path::kTuned>>>()
         .done();
 
 }  // namespace finalize

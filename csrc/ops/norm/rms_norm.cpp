@@ -4,6 +4,7 @@
 #include "kernels/rms_norm.h"
 
 #include "ops/common.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops {
@@ -74,9 +75,9 @@ std::tuple<Tensor, Tensor> tuned(const Tensor& dy, const Tensor& self, const Ten
   const Tensor x = self.contiguous();
   const Tensor weight = kernel_gamma(gamma, self);
   const Tensor scale = rstd.to(at::kFloat).contiguous();
-  kernels::launch(kernels::RmsNormBackward{kernel_shape(*dtype, weight, scale), grad.const_data_ptr(),
-                                           x.const_data_ptr(), weight.const_data_ptr(), scale.const_data_ptr<float>(),
-                                           dx.mutable_data_ptr(), dgamma.mutable_data_ptr<float>()});
+  Launcher(x).launch(kernels::RmsNormBackward{
+      kernel_shape(*dtype, weight, scale), grad.const_data_ptr(), x.const_data_ptr(), weight.const_data_ptr(),
+      scale.const_data_ptr<float>(), dx.mutable_data_ptr(), dgamma.mutable_data_ptr<float>()});
   return {dx, dgamma};
 }
 
@@ -85,6 +86,7 @@ const bool registered =
         .shapes<outputs>()
         .plain<plain>()
         .cpu<tuned>()
+        .cuda<on_gpu<tuned>>()
         .done({.arguments = {0, 1, 2, 3}, .results = {0, 1}});
 
 }  // namespace backward
@@ -114,8 +116,9 @@ std::tuple<Tensor, Tensor> tuned(const Tensor& self, const Tensor& gamma, double
   auto [y, rstd] = outputs(self, gamma, epsilon);
   const Tensor x = self.contiguous();
   const Tensor weight = kernel_gamma(gamma, self);
-  kernels::launch(kernels::RmsNorm{kernel_shape(*dtype, weight, rstd), static_cast<float>(epsilon), x.const_data_ptr(),
-                                   weight.const_data_ptr(), y.mutable_data_ptr(), rstd.mutable_data_ptr<float>()});
+  Launcher(x).launch(kernels::RmsNorm{kernel_shape(*dtype, weight, rstd), static_cast<float>(epsilon),
+                                      x.const_data_ptr(), weight.const_data_ptr(), y.mutable_data_ptr(),
+                                      rstd.mutable_data_ptr<float>()});
   return {y, rstd};
 }
 
@@ -131,6 +134,7 @@ const bool registered =
         .shapes<outputs>()
         .plain<plain>()
         .cpu<tuned>()
+        .cuda<on_gpu<tuned>>()
         .done({.arguments = {0, 1}, .formula = gradient, .saved_results = {1}});
 
 }  // namespace forward
@@ -149,6 +153,7 @@ const bool registered =
         .shapes<run<forward::outputs>>()
         .plain<run<forward::plain>>()
         .cpu<run<forward::tuned>>()
+        .cuda<on_gpu<run<forward::tuned>>>()
         .done();
 
 }  // namespace gemma
@@ -192,7 +197,7 @@ Results tuned(const Tensor& x1, const Tensor& x2, const Tensor& gamma, double ep
                               weight.const_data_ptr(),
                               y.mutable_data_ptr(),
                               rstd.mutable_data_ptr<float>()};
-  kernels::launch(kernels::AddRmsNorm{norm, second.const_data_ptr(), x.mutable_data_ptr()});
+  Launcher(x).launch(kernels::AddRmsNorm{norm, second.const_data_ptr(), x.mutable_data_ptr()});
   return {y, rstd, x};
 }
 
@@ -202,6 +207,7 @@ const bool registered =
         .shapes<outputs>()
         .plain<plain>()
         .cpu<tuned>()
+        .cuda<on_gpu<tuned>>()
         .done();
 
 }  // namespace add

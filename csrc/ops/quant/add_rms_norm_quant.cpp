@@ -1,5 +1,6 @@
 // x = x1 + x2, and up to two quantisations of x * (mean(x^2) + epsilon)^-1/2 * gamma + beta, over the trailing
 // dimensions that gamma has. The norm is of the sum before it is rounded.
+#include "ops/launcher.h"
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
@@ -165,6 +166,7 @@ const bool registered =
         .shapes<fixed<Path::kShapes>>()
         .plain<fixed<Path::kPlain>>()
         .cpu<fixed<Path::kTuned>>()
+        .cuda<on_gpu<fixed<Path::kPlain>>>()
         .done() &&
     Operator(
         "npu::npu_add_rms_norm_dynamic_quant(Tensor x1, Tensor x2, Tensor gamma, *, Tensor? smooth_scale1=None, "
@@ -173,6 +175,7 @@ const bool registered =
         .shapes<dynamic<Path::kShapes>>()
         .plain<dynamic<Path::kPlain>>()
         .cpu<dynamic<Path::kTuned>>()
+        .cuda<on_gpu<dynamic<Path::kPlain>>>()
         .done();
 
 }  // namespace

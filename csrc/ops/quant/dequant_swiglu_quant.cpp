@@ -4,6 +4,7 @@
 //   y = h / quant_scale + quant_offset, or the symmetric quantisation of h * quant_scale
 // group_index counts the rows that take each row of the parameters. Rows after the last group give zeros, and so does
 // the scale of the static mode.
+#include "ops/launcher.h"
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
@@ -166,6 +167,7 @@ const bool registered =
         .shapes<compute<Path::kShapes>>()
         .plain<compute<Path::kPlain>>()
         .cpu<compute<Path::kTuned>>()
+        .cuda<on_gpu<compute<Path::kPlain>>>()
         .done();
 
 }  // namespace

@@ -1,5 +1,6 @@
 // From floats to integers, with given scales or with measured ones, and back. kernels/quantize.h has the formulas.
 #include "ops/choice.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
@@ -69,6 +70,7 @@ const bool registered = Operator(
                             .shapes<compute<Path::kShapes>>()
                             .plain<compute<Path::kPlain>>()
                             .cpu<compute<Path::kTuned>>()
+                            .cuda<on_gpu<compute<Path::kTuned>>>()
                             .done();
 
 }  // namespace fixed
@@ -134,11 +136,13 @@ const bool registered = Operator("npu::npu_dynamic_quant" + kArguments + " -> (T
                             .shapes<symmetric<Path::kShapes>>()
                             .plain<symmetric<Path::kPlain>>()
                             .cpu<symmetric<Path::kTuned>>()
+                            .cuda<on_gpu<symmetric<Path::kTuned>>>()
                             .done() &&
                         Operator("npu::npu_dynamic_quant_asymmetric" + kArguments + " -> (Tensor, Tensor, Tensor)")
                             .shapes<asymmetric<Path::kShapes>>()
                             .plain<asymmetric<Path::kPlain>>()
                             .cpu<asymmetric<Path::kTuned>>()
+                            .cuda<on_gpu<asymmetric<Path::kTuned>>>()
                             .done();
 
 }  // namespace dynamic
@@ -203,6 +207,7 @@ const bool registered = Operator(
                             .shapes<output>()
                             .plain<plain>()
                             .cpu<tuned>()
+                            .cuda<on_gpu<plain>>()
                             .done();
 
 }  // namespace anti

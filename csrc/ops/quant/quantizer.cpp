@@ -1,5 +1,7 @@
 #include "ops/quant/quantizer.h"
 
+#include "ops/launcher.h"
+
 namespace torch_npu::ops {
 namespace {
 
@@ -52,6 +54,12 @@ Tensor kernel_table(const Tensor& values, const Quantization& how, int64_t n) {
 template <class T>
 T* mutable_or_null(const Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.mutable_data_ptr()) : nullptr;
+}
+
+// Otherwise a GPU's threads would each take one element, and two int4 share a byte.
+bool is_aligned(const kernels::Quantize& task) {
+  const std::initializer_list<const void*> all{task.x, task.quantizer.scale, task.quantizer.offset, task.quantizer.y};
+  return std::ranges::all_of(all, [](const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; });
 }
 
 }  // namespace
@@ -118,7 +126,8 @@ void quantize(Path path, const Tensor& x, const Quantization& how, const Quantiz
   const int64_t n = x.size(-1);
   const Tensor rows = x.contiguous();
   const KernelQuantizer quantizer(how, out, n);
-  kernels::launch(kernels::Quantize{{*dtype, x.numel() / n, n}, rows.const_data_ptr(), quantizer.task()});
+  const kernels::Quantize task{{*dtype, x.numel() / n, n}, rows.const_data_ptr(), quantizer.task()};
+  x.is_cuda() && how.dtype == kInt4 && !is_aligned(task) ? plain(x, how, out) : Launcher(x).launch(task);
 }
 
 KernelQuantizer::KernelQuantizer(const Quantization& how, const Quantized& out, int64_t n)

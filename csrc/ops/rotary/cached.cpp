@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "ops/cache/rows.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 #include "ops/rotary/rotation.h"
 #include "runtime/settings.h"
@@ -121,18 +122,29 @@ void turn_tuned(const Problem& problem, const Tensor& query, const Tensor& key, 
   if (!dtype || !query_heads || !key_heads || !readable || query.numel() == 0) {
     return turn_plain(problem, query, key, query_out, key_out);
   }
-  const Indices positions = read_positions(problem);
-  kernels::launch(CachedRotary{*dtype,
-                               float_cache,
-                               problem.pairing,
-                               problem.positions.numel() / problem.axes,
-                               problem.head_size,
-                               table.size(1),
-                               problem.axes,
-                               positions.data(),
-                               problem.axis_of_pair.data(),
-                               table.const_data_ptr(),
-                               {*query_heads, *key_heads}});
+  Launcher launcher(query);
+  const auto task = [&](const int64_t* positions) {
+    return CachedRotary{*dtype,
+                        float_cache,
+                        problem.pairing,
+                        problem.positions.numel() / problem.axes,
+                        problem.head_size,
+                        table.size(1),
+                        problem.axes,
+                        positions,
+                        launcher.table(problem.axis_of_pair),
+                        table.const_data_ptr(),
+                        {*query_heads, *key_heads}};
+  };
+  if (!launcher.on_gpu()) {
+    return kernels::launch(task(read_positions(problem).data()));
+  }
+  const auto turn = [&](const kernels::Survey& survey) {
+    launcher.launch_on_gpu(kernels::SurveyedRotary{task(survey.rows), survey.findings});
+  };
+  if (launcher.survey(problem.positions, {0, table.size(0) - 1, table.size(0)}, turn).refused != 0) {
+    read_positions(problem);  // raises, and names the position
+  }
 }
 
 namespace rotary_embedding {
@@ -164,6 +176,7 @@ const bool registered = Operator(
                             .shapes<shapes>()
                             .plain<run<turn_plain>>()
                             .cpu<run<turn_tuned>>()
+                            .cuda<on_gpu<run<turn_tuned>>>()
                             .done();
 
 }  // namespace rotary_embedding
@@ -245,6 +258,7 @@ const bool registered =
         .shapes<run<leave_uninitialised>>()
         .plain<run<turn_plain>>()
         .cpu<run<turn_tuned>>()
+        .cuda<on_gpu<run<turn_tuned>>>()
         .done();
 
 }  // namespace mrope

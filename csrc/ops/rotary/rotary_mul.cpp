@@ -2,6 +2,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "ops/choice.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 #include "ops/rotary/rotation.h"
 #include "runtime/settings.h"
@@ -74,7 +75,7 @@ void launch(const Tensor& input, const Tensor& cos_table, const Tensor& sin_tabl
   }
   // In the order of x's memory, which is not y's where heads and tokens have been transposed.
   std::sort(first, std::end(task.dims), [](const Rotary::Dim& a, const Rotary::Dim& b) { return a.x > b.x; });
-  kernels::launch(task);
+  Launcher(x).launch(task);
 }
 
 // The transpose of `turned`, for a dy that is already widened.
@@ -111,6 +112,7 @@ const bool registered =
         .shapes<output>()
         .plain<plain>()
         .cpu<tuned>()
+        .cuda<on_gpu<tuned>>()
         .done({.arguments = {0, 1, 2}});
 
 }  // namespace input_gradient
@@ -169,9 +171,10 @@ Gradients tuned(const Tensor& grad, const Tensor& self, const Tensor& r1, const 
   launch(dy, r1, r2, dx, pairing, /*transposed=*/true);
   const std::vector<int64_t> rows = row_offsets(x, r1, /*broadcast=*/false);
   const std::vector<int64_t> terms = row_offsets(x, r1, /*broadcast=*/true);
-  kernels::launch(kernels::RotaryTableGradient{*dtype, pairing, x.size(-1), std::ssize(rows), rows.data(),
-                                               std::ssize(terms), terms.data(), dy.const_data_ptr(), x.const_data_ptr(),
-                                               dcos.mutable_data_ptr(), dsin.mutable_data_ptr()});
+  Launcher launcher(x);
+  launcher.launch(kernels::RotaryTableGradient{*dtype, pairing, x.size(-1), std::ssize(rows), launcher.table(rows),
+                                               std::ssize(terms), launcher.table(terms), dy.const_data_ptr(),
+                                               x.const_data_ptr(), dcos.mutable_data_ptr(), dsin.mutable_data_ptr()});
   return {dx, dcos, dsin};
 }
 
@@ -181,6 +184,7 @@ const bool registered = Operator(
                             .shapes<outputs>()
                             .plain<plain>()
                             .cpu<tuned>()
+                            .cuda<on_gpu<tuned>>()
                             .done({.arguments = {0, 1, 2, 3}, .results = {0, 1, 2}});
 
 }  // namespace backward
@@ -252,6 +256,7 @@ const bool registered = Operator(
                             .shapes<output>()
                             .plain<plain>()
                             .cpu<tuned>()
+                            .cuda<on_gpu<tuned>>()
                             .done({.arguments = {0, 1, 2}, .formula = gradient});
 
 }  // namespace forward
@@ -282,6 +287,7 @@ const bool registered = Operator("npu::npu_interleave_rope(Tensor x, Tensor cos,
                             .shapes<output>()
                             .plain<plain>()
                             .cpu<tuned>()
+                            .cuda<on_gpu<tuned>>()
                             .done();
 
 }  // namespace interleave_rope
@@ -359,6 +365,7 @@ const bool registered = Operator(
                             .shapes<outputs>()
                             .plain<run<turn_plain>>()
                             .cpu<run<turn_tuned>>()
+                            .cuda<on_gpu<run<turn_tuned>>>()
                             .done();
 
 }  // namespace apply

@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "ops/launcher.h"
 #include "ops/operator.h"
 #include "ops/vision/roi_sampling.h"
 
@@ -98,16 +99,41 @@ struct Pooling {
     }
     const RoiSampling boxes = sampling();
     const Tensor source = from.contiguous();
+    source.is_cuda() ? launch_on_gpu(*dtype, boxes, source, result) : launch_on_cpu(*dtype, boxes, source, result);
+    return result;
+  }
+
+  void launch_on_cpu(kernels::Dtype dtype, const RoiSampling& boxes, const Tensor& source, const Tensor& result) const {
     const int64_t images = feature_sizes[0].expect_int();
     const BoxesByImage groups(boxes.image, images);
     const kernels::RoiShape shape{
-        *dtype, images, from.size(1), groups.first_box.data(), groups.box.data(), boxes.y.view(), boxes.x.view()};
+        dtype, images, from.size(1), groups.first_box.data(), groups.box.data(), boxes.y.view(), boxes.x.view()};
     if (backward) {
       kernels::launch(kernels::RoiAlignBackward{shape, source.const_data_ptr(), result.mutable_data_ptr()});
     } else {
       kernels::launch(kernels::RoiAlign{shape, source.const_data_ptr(), result.mutable_data_ptr()});
     }
-    return result;
+  }
+
+  void launch_on_gpu(kernels::Dtype dtype, const RoiSampling& boxes, const Tensor& source, const Tensor& result) const {
+    Launcher gpu(source);
+    if (backward) {
+      const auto upload = [&](const TapLists& lists) {
+        return kernels::BinTapLists{gpu.table(lists.first), gpu.table(lists.taps)};
+      };
+      gpu.launch_on_gpu(kernels::RoiAlignBackwardByPixel{
+          dtype, result.size(0), result.size(1), boxes.y.pixels, boxes.x.pixels, boxes.y.bins, boxes.x.bins,
+          upload(taps_by_row(boxes, result.size(0))), upload(taps_by_column(boxes)), source.const_data_ptr(),
+          result.mutable_data_ptr()});
+    } else {
+      const auto upload = [&](const AxisTaps& axis) {
+        return kernels::RoiAxis{axis.pixels, axis.bins, gpu.table(axis.first_tap), gpu.table(axis.pixel),
+                                gpu.table(axis.weight)};
+      };
+      gpu.launch_on_gpu(kernels::RoiAlignByBox{dtype, result.size(0), result.size(1), gpu.table(boxes.image),
+                                               upload(boxes.y), upload(boxes.x), source.const_data_ptr(),
+                                               result.mutable_data_ptr()});
+    }
   }
 };
 
@@ -151,6 +177,7 @@ const bool forward_registered =
         .shapes<forward<&Pooling::output>>()
         .plain<forward<&Pooling::plain>>()
         .cpu<forward<&Pooling::tuned>>()
+        .cuda<on_gpu<forward<&Pooling::tuned>>>()
         .done({.arguments = {0}, .formula = forward_gradient, .sizes_only = {0}});
 
 const bool backward_registered =
@@ -160,6 +187,7 @@ const bool backward_registered =
         .shapes<backward<&Pooling::output>>()
         .plain<backward<&Pooling::plain>>()
         .cpu<backward<&Pooling::tuned>>()
+        .cuda<on_gpu<backward<&Pooling::tuned>>>()
         .done({.arguments = {0}, .formula = backward_gradient, .sizes_only = {0}});
 
 }  // namespace

@@ -73,6 +73,18 @@ bool add_box(AxisTaps& axis, double low, double high, const RoiOptions& options)
   return true;
 }
 
+// Calls visit(box, bin, pixel, weight) in the order of the taps.
+template <class Visit>
+void for_each_tap(const AxisTaps& axis, const Visit& visit) {
+  for (int64_t i = 0; i + 1 < std::ssize(axis.first_tap); ++i) {
+    const int64_t box = i / axis.bins;
+    const auto bin = static_cast<int32_t>(i % axis.bins);
+    for (int64_t tap = axis.first_tap[i]; tap < axis.first_tap[i + 1]; ++tap) {
+      visit(box, bin, axis.pixel[tap], static_cast<float>(axis.weight[tap]));
+    }
+  }
+}
+
 }  // namespace
 
 RoiSampling::RoiSampling(const char* op, const Tensor& rois, c10::IntArrayRef feature_sizes, const RoiOptions& options,
@@ -102,6 +114,34 @@ BoxesByImage::BoxesByImage(const std::vector<int64_t>& image_of_box, int64_t ima
   std::partial_sum(first_box.begin(), first_box.end(), first_box.begin());
   std::iota(box.begin(), box.end(), 0);
   std::ranges::stable_sort(box, {}, [&](int64_t k) { return image_of_box[k]; });
+}
+
+TapLists taps_by_row(const RoiSampling& boxes, int64_t images) {
+  const auto list_of = [&](int64_t box, int64_t row) { return boxes.image[box] * boxes.y.pixels + row; };
+  TapLists lists{std::vector<int64_t>(images * boxes.y.pixels + 1), std::vector<kernels::BinTap>(boxes.y.pixel.size())};
+  for_each_tap(boxes.y, [&](int64_t box, int32_t /*bin*/, int64_t row, float /*weight*/) {
+    ++lists.first[list_of(box, row) + 1];
+  });
+  std::partial_sum(lists.first.begin(), lists.first.end(), lists.first.begin());
+  std::vector<int64_t> next = lists.first;
+  for_each_tap(boxes.y, [&](int64_t box, int32_t bin, int64_t row, float weight) {
+    lists.taps[next[list_of(box, row)]++] = {box, bin, weight};
+  });
+  return lists;
+}
+
+TapLists taps_by_column(const RoiSampling& boxes) {
+  TapLists lists{std::vector<int64_t>(boxes.image.size() + 1), {}};
+  lists.taps.reserve(boxes.x.pixel.size());
+  for_each_tap(boxes.x, [&](int64_t /*box*/, int32_t bin, int64_t column, float weight) {
+    lists.taps.push_back({column, bin, weight});
+  });
+  for (int64_t box = 0; box < std::ssize(boxes.image); ++box) {
+    lists.first[box + 1] = boxes.x.first_tap[(box + 1) * boxes.x.bins];
+    std::ranges::sort(lists.taps.begin() + lists.first[box], lists.taps.begin() + lists.first[box + 1], {},
+                      [](const kernels::BinTap& tap) { return std::pair(tap.key, tap.bin); });
+  }
+  return lists;
 }
 
 }  // namespace torch_npu::ops

@@ -52,4 +52,13 @@ struct BoxesByImage {
   std::vector<int64_t> box;
 };
 
+// The taps turned around, as kernels::RoiAlignBackwardByPixel describes them.
+struct TapLists {
+  std::vector<int64_t> first;
+  std::vector<kernels::BinTap> taps;
+};
+
+TapLists taps_by_row(const RoiSampling& boxes, int64_t images);
+TapLists taps_by_column(const RoiSampling& boxes);
+
 }  // namespace torch_npu::ops

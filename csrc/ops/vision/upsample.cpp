@@ -4,10 +4,8 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include <array>
-#include <cmath>
-
-#include "ops/common.h"
+#include "kernels/formulas.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops {
@@ -19,19 +17,32 @@ using Sources = std::vector<int32_t>;
 // The kernels index an axis, plus a little padding, with 32 bits.
 constexpr int64_t kMaxAxis = 1 << 30;
 
-// The input that each output copies. The precisions are those of PyTorch's nearest_exact_idx, and decide the ties.
-Sources source_indices(int64_t input, int64_t output, Scale scale) {
-  const float step = scale.has_value() && *scale > 0 ? static_cast<float>(1 / *scale)
-                                                     : static_cast<float>(input) / static_cast<float>(output);
-  const auto last = static_cast<int32_t>(input - 1);
-  Sources sources(output);
-  const auto count = static_cast<int32_t>(output);
+using Axis = kernels::UpsampleBySteps::Axis;
+
+// The input that each output copies.
+Sources source_indices(const Axis& axis) {
+  const float step = axis.step;
+  const auto last = static_cast<int32_t>(axis.input - 1);
+  Sources sources(axis.output);
+  const auto count = static_cast<int32_t>(axis.output);
 #pragma omp simd
   for (int32_t i = 0; i < count; ++i) {
-    const auto position = static_cast<float>((i + 0.5) * step);
-    sources[i] = std::min(static_cast<int32_t>(position < kMaxAxis ? position : kMaxAxis), last);
+    sources[i] = kernels::nearest_exact_source(i, step, last);
   }
   return sources;
+}
+
+void launch_on_cpu(const kernels::UpsampleBySteps& task) {
+  const Sources depth = source_indices(task.depth);
+  const Sources height = source_indices(task.height);
+  const Sources width = source_indices(task.width);
+  const auto listed = [](const Axis& axis, const Sources& sources) {
+    return kernels::UpsampleAxis{axis.input, axis.output, sources.data()};
+  };
+  const kernels::UpsampleShape shape{task.dtype, task.planes, listed(task.depth, depth), listed(task.height, height),
+                                     listed(task.width, width)};
+  task.backward ? kernels::launch(kernels::UpsampleBackward{shape, task.from, task.to})
+                : kernels::launch(kernels::Upsample{shape, task.from, task.to});
 }
 
 // One call, in either direction. `from` is the input going forward and the output's gradient going backward.
@@ -69,8 +80,17 @@ struct Resize {
     return at::empty_symint(sizes, from.options(), from.suggest_memory_format());
   }
 
-  Sources sources(size_t axis) const {
-    return source_indices(input_size[axis + 2].expect_int(), output_size[axis].expect_int(), scales[axis]);
+  // Counted from the end, so that lower ranks have leading axes of 1.
+  Axis axis(int64_t dim) const {
+    const int64_t i = dim + std::ssize(scales);
+    if (i < 0) {
+      return {1, 1, 1};
+    }
+    const int64_t input = input_size[i + 2].expect_int();
+    const int64_t output = output_size[i].expect_int();
+    const double scale = scales[i].value_or(0);
+    return {input, output,
+            scale > 0 ? static_cast<float>(1 / scale) : static_cast<float>(input) / static_cast<float>(output)};
   }
 
   // A selection along each axis, or its adjoint.
@@ -85,7 +105,7 @@ struct Resize {
     for (const bool shrinking : {true, false}) {
       for (int64_t dim = 2; dim < from.dim(); ++dim) {
         if ((result.size(dim) < from.size(dim)) == shrinking) {
-          const Tensor index = at::tensor(sources(dim - 2)).to(from.device(), at::kLong);
+          const Tensor index = at::tensor(source_indices(axis(dim - from.dim()))).to(from.device(), at::kLong);
           c10::DimVector sizes(data.sizes());
           sizes[dim] = result.size(dim);
           data =
@@ -104,21 +124,9 @@ struct Resize {
     }
     const Tensor source = from.contiguous();
     const Tensor target = result.is_contiguous() ? result : new_output(result, result.sym_sizes());
-    std::array<Sources, 3> tables{Sources{0}, Sources{0}, Sources{0}};
-    std::array<kernels::UpsampleAxis, 3> axes{};
-    for (size_t i = 0, missing = 3 - scales.size(); i < 3; ++i) {
-      if (i >= missing) {
-        tables[i] = sources(i - missing);
-      }
-      const int64_t input = i >= missing ? input_size[i - missing + 2].expect_int() : 1;
-      axes[i] = {input, static_cast<int64_t>(tables[i].size()), tables[i].data()};
-    }
-    const kernels::UpsampleShape shape{*dtype, from.size(0) * from.size(1), axes[0], axes[1], axes[2]};
-    if (backward) {
-      kernels::launch(kernels::UpsampleBackward{shape, source.const_data_ptr(), target.mutable_data_ptr()});
-    } else {
-      kernels::launch(kernels::Upsample{shape, source.const_data_ptr(), target.mutable_data_ptr()});
-    }
+    const kernels::UpsampleBySteps task{*dtype,   backward, from.size(0) * from.size(1), axis(-3),
+                                        axis(-2), axis(-1), source.const_data_ptr(),     target.mutable_data_ptr()};
+    from.is_cuda() ? Launcher(from).launch_on_gpu(task) : launch_on_cpu(task);
     return target.is_same(result) ? result : result.copy_(target);
   }
 };
@@ -142,12 +150,14 @@ bool register_rank(const char* scales) {
       .shapes<forward<&Resize::output, Scales...>>()
       .template plain<forward<&Resize::plain, Scales...>>()
       .template cpu<forward<&Resize::tuned, Scales...>>()
+      .template cuda<on_gpu<forward<&Resize::tuned, Scales...>>>()
       .done();
   return Operator(c10::str(name, "_backward(Tensor grad_output, SymInt[", kRank, "] output_size, SymInt[", kRank + 2,
                            "] input_size, ", scales, ") -> Tensor"))
       .shapes<backward<&Resize::output, Scales...>>()
       .template plain<backward<&Resize::plain, Scales...>>()
       .template cpu<backward<&Resize::tuned, Scales...>>()
+      .template cuda<on_gpu<backward<&Resize::tuned, Scales...>>>()
       .done();
 }
 
