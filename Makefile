@@ -2,6 +2,7 @@
 PYTHON ?= python3
 SCRIPT ?= examples/train_detector.py
 SANITIZE ?= all
+TOOL ?= memcheck
 VENV := .venv
 VISION := .venv-vision
 BIN := $(VENV)/bin
@@ -27,7 +28,7 @@ install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_B
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 	--config-settings=build-dir=build/$(2) $(3) .
 
-.PHONY: build run generate finetune test test-aten test-models test-multinode test-simulated compile-cuda lint bench bench-checks bench-distributed bench-models sanitize test-vision bench-vision docs clean
+.PHONY: build run generate finetune test test-aten test-models test-multinode test-simulated compile-cuda lint bench bench-checks bench-distributed bench-models sanitize compute-sanitizer test-vision bench-vision docs clean
 
 build: $(BUILT)
 
@@ -80,6 +81,11 @@ sanitize: $(VENV)/.base
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest --capture=sys tests/sanitize/planted_overrun.py tests/ops \
 		$(if $(filter all,$(SANITIZE)),tests/device,--ignore=tests/ops/test_instruction_sets.py) $(ARGS)
+
+# Needs a GPU and the CUDA toolkit. Cached memory would hide overruns, and libraries probe with calls that fail.
+compute-sanitizer: $(VISION)/.built-cuda
+	TORCH_NPU_ENGINE=cuda PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+		$(if $(filter memcheck,$(TOOL)),--report-api-errors no) $(VISION)/bin/python -m pytest $(or $(ARGS),tests/ops)
 
 # The CUDA engine and its kernels on a stand-in for a GPU. It is installed beside the ordinary build.
 test-simulated: $(VENV)/.base
