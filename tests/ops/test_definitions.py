@@ -157,10 +157,12 @@ def blocked_product(dtype):
 
 
 def attention(dtype):
-    tensors = [normal(shape, dtype) for shape in [(2, 4, 7, 9), (2, 2, 21, 9), (2, 2, 21, 9)]]
+    # PyTorch's CUDA kernels have dropout masks of their own, and round a shared head's gradients before adding them.
+    key_heads, dropout = (2, 0.4) if ON_CPU_ENGINE else (4, 0)
+    tensors = [normal(shape, dtype) for shape in [(2, 4, 7, 9), *[(2, key_heads, 21, 9)] * 2]]
     return [
         (*tensors, None, True, 0.3, 0, None),
-        (*tensors, normal((7, 21)), False, 0.3, 0.4, torch.tensor(0x7EDCBA9876543210)),
+        (*tensors, normal((7, 21)), False, 0.3, dropout, torch.tensor(0x7EDCBA9876543210)),
     ]
 
 

@@ -384,6 +384,7 @@ const bool registered_dispatch =
         .shapes<dispatch<Path::kShapes>>()
         .plain<dispatch<Path::kPlain>>()
         .cpu<dispatch<Path::kTuned>>()
+        .cuda<dispatch<Path::kTuned>>()
         .done();
 
 const bool registered_dispatch_v2 =
@@ -398,6 +399,7 @@ const bool registered_dispatch_v2 =
         .shapes<dispatch_v2<Path::kShapes>>()
         .plain<dispatch_v2<Path::kPlain>>()
         .cpu<dispatch_v2<Path::kTuned>>()
+        .cuda<dispatch_v2<Path::kTuned>>()
         .done();
 
 const bool registered_combine =
@@ -412,6 +414,7 @@ const bool registered_combine =
         .shapes<combine<Path::kShapes>>()
         .plain<combine<Path::kPlain>>()
         .cpu<combine<Path::kTuned>>()
+        .cuda<combine<Path::kTuned>>()
         .done();
 
 const bool registered_combine_v2 =
@@ -428,6 +431,7 @@ const bool registered_combine_v2 =
         .shapes<combine_v2<Path::kShapes>>()
         .plain<combine_v2<Path::kPlain>>()
         .cpu<combine_v2<Path::kTuned>>()
+        .cuda<combine_v2<Path::kTuned>>()
         .done();
 
 }  // namespace
