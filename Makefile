@@ -28,7 +28,7 @@ install = PATH="$(CURDIR)/$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_B
 	$(1)/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 	--config-settings=build-dir=build/$(2) $(3) .
 
-.PHONY: build run generate finetune test test-aten test-models test-multinode test-simulated compile-cuda lint bench bench-checks bench-distributed bench-models sanitize compute-sanitizer test-vision bench-vision docs clean
+.PHONY: build run generate finetune test test-aten test-aten-meta test-models test-multinode test-simulated compile-cuda lint bench bench-checks bench-distributed bench-dry-run bench-models sanitize compute-sanitizer test-vision bench-vision docs clean
 
 build: $(BUILT)
 
@@ -45,6 +45,10 @@ test: build
 # Every sample of PyTorch's operator and module databases, where `make test` takes a few.
 test-aten: build
 	$(RUN)/python tests/aten/sweep.py --full $(ARGS)
+
+# The shapes that the meta engine gives for those samples.
+test-aten-meta: build
+	$(RUN)/python tests/aten/meta_sweep.py $(ARGS)
 
 # Downloads pretrained models from Hugging Face.
 test-models: build $(ENVIRONMENT)/.models
@@ -69,6 +73,9 @@ bench-checks: build
 
 bench-distributed: build
 	$(RUN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
+
+bench-dry-run: build
+	$(RUN)/python -m benchmarks.dry_run
 
 bench-models: build $(ENVIRONMENT)/.models
 	$(RUN)/python -m benchmarks.language_models $(ARGS)
