@@ -32,6 +32,10 @@ include(cmake/Torch.cmake)
 
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NPU_WERROR}>:-Werror>>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC spends a tenth of its time collecting garbage, which a few hundred megabytes avoid.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=786432>")
+endif()
 if(NPU_SANITIZE)
   # Instrumented code sets off -Wmaybe-uninitialized in std::optional.
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1
@@ -61,6 +65,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT NPU_SANITIZE STREQUAL "all")
   set_source_files_properties(${per_call} PROPERTIES COMPILE_OPTIONS -flto)
   target_link_options(_C PRIVATE -flto=auto)
 endif()
+include(cmake/Unity.cmake)
 include(cmake/Kernels.cmake)
 if(cuda_mode)
   include(cmake/Cuda.cmake)

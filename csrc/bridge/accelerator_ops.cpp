@@ -13,7 +13,7 @@
 #include "bridge/bridge.h"
 #include "bridge/fused_ops.h"
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 using at::Scalar;
@@ -169,4 +169,4 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
 }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

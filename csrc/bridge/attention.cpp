@@ -12,7 +12,7 @@
 
 #include "runtime/generator.h"
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 using at::Tensor;
@@ -96,4 +96,4 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

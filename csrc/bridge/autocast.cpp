@@ -12,7 +12,7 @@ TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
 TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
 }  // namespace at::autocast
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 using Arguments = std::span<c10::IValue>;
@@ -137,4 +137,4 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
 }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

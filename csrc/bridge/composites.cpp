@@ -10,7 +10,7 @@
 
 #include "bridge/bridge.h"
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 // It takes no generator, so the engine's kernel would draw from the engine's default one instead of the device's.
@@ -90,4 +90,4 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { m.impl("one_hot", TORCH_FN(one_hot)); }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

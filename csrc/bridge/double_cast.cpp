@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <mutex>
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 // Autograd converts gradients to the dtypes of their tensors with the same call, and fails unless it gets those. Other
@@ -46,4 +46,4 @@ at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype, 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { m.impl("_to_copy", TORCH_FN(to_copy)); }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

@@ -2,7 +2,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 // Converts the real inputs first, so that the composite has nothing left to cast.
@@ -39,4 +39,4 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { register_all(m); }
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { register_all(m); }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

@@ -8,7 +8,7 @@
 #include "bridge/observer.h"
 #include "formats/storage.h"
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 using OptionalInt = std::optional<int64_t>;
@@ -167,4 +167,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { m.impl("clone", TORCH_FN(clone)); }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

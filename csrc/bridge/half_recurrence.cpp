@@ -3,7 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 using torch::jit::Stack;
@@ -69,4 +69,4 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { register_all(m); }
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { register_all(m); }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

@@ -13,7 +13,7 @@
 #include "bridge/engine_memory.h"
 #include "formats/storage.h"
 
-namespace torch_npu {
+namespace torch_npu::this_file {
 namespace {
 
 // The storage is grown here, so that PyTorch's kernel, which would grow it as host memory, only sets metadata.
@@ -65,4 +65,4 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 }
 
 }  // namespace
-}  // namespace torch_npu
+}  // namespace torch_npu::this_file

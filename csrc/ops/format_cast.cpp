@@ -1,7 +1,7 @@
 // A cast changes no value, so the gradient passes through. The cast itself is in bridge/format_ops.cpp.
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 const bool registered = register_gradient(
@@ -9,4 +9,4 @@ const bool registered = register_gradient(
     {.arguments = {0}, .formula = [](const Backward& backward) { return backward.grads; }, .sizes_only = {0}});
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -57,6 +57,9 @@ class Engine {
   // The engine's stream behind an npu stream. None if the work of an operator is done when it returns.
   virtual std::optional<c10::Stream> queue_of(c10::Stream /*stream*/) { return std::nullopt; }
 
+  // Sparse, quantized and nested ones.
+  virtual bool has_compound_tensors() const { return true; }
+
   // For an engine whose copies need pinned memory of their own.
   virtual at::HostAllocator* pinned_allocator() const { return nullptr; }
   virtual bool is_pinned(const void* /*address*/) const { return false; }

@@ -125,9 +125,11 @@ def test_the_cache_tells_calls_apart():
         torch.set_default_dtype(torch.float32)
 
 
-def test_sparse_tensors_are_refused():
+def test_sparse_and_nested_tensors_are_refused():
     with pytest.raises(NotImplementedError, match="meta engine"):
         torch.eye(3, device="npu").to_sparse()
+    with pytest.raises(NotImplementedError, match="meta engine"):
+        torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], device="npu").relu()
 
 
 def test_the_checker_sees_refusals_and_races():

@@ -2,6 +2,7 @@
 
 #include "bridge/bridge.h"
 #include "formats/storage.h"
+#include "runtime/engine.h"
 
 namespace torch_npu {
 namespace {
@@ -32,6 +33,8 @@ Plan plan_for(const c10::OperatorHandle& op, const Kind& kind) {
 }
 
 void run_compound_on_engine(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(engine().has_compound_tensors(), op.operator_name(), ": the ", engine().name(),
+                              " engine has no sparse, quantized or nested tensors");
   if (plan.reads_memory) {
     for (const Plan::Argument& argument : plan.arguments) {
       check_parts(op, argument.position, torch::jit::peek(stack, argument.position, plan.argument_count));

@@ -53,9 +53,9 @@ class MetaEngine final : public Engine {
     return cpu_generator(seed, offset);
   }
 
+  bool has_compound_tensors() const override { return false; }
+
   void run(const EngineCall& engine_call) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(engine_call.plan.kind.empty(), engine_call.op.operator_name(),
-                                ": the meta engine has no sparse, quantized or nested tensors");
     const Call call(engine_call);
     Stack results;
     if (call.name().starts_with("hccl::")) {

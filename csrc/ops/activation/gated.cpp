@@ -6,7 +6,7 @@
 #include "ops/launcher.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::activation {
+namespace torch_npu::ops::activation::this_file {
 namespace {
 
 struct Unit {
@@ -283,4 +283,4 @@ const bool registered =
 }  // namespace clipped_swiglu
 
 }  // namespace
-}  // namespace torch_npu::ops::activation
+}  // namespace torch_npu::ops::activation::this_file

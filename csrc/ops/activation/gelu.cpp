@@ -5,7 +5,7 @@
 #include "ops/launcher.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::activation {
+namespace torch_npu::ops::activation::this_file {
 namespace {
 
 // The three implementations of an operator. Each computes f(self), or grad * f'(self) if grad is defined.
@@ -119,4 +119,4 @@ const bool registered_backward = Operator("npu::npu_fast_gelu_backward(Tensor gr
 }  // namespace fast_gelu
 
 }  // namespace
-}  // namespace torch_npu::ops::activation
+}  // namespace torch_npu::ops::activation::this_file

@@ -7,7 +7,7 @@
 #include "ops/common.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 namespace forward {
@@ -92,4 +92,4 @@ const bool registered =
 }  // namespace backward
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -14,7 +14,7 @@
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::attention {
+namespace torch_npu::ops::attention::this_file {
 namespace {
 
 constexpr const char* kOp = "scaled_dot_product_attention";
@@ -251,4 +251,4 @@ const bool registered = Operator("npu::_npu_attention_backward(" + kInputs +
 }  // namespace backward
 
 }  // namespace
-}  // namespace torch_npu::ops::attention
+}  // namespace torch_npu::ops::attention::this_file

@@ -6,7 +6,7 @@
 #include "ops/common.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 constexpr const char* kOp = "npu_attention_update";
@@ -51,4 +51,4 @@ const bool registered =
         .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -3,7 +3,7 @@
 #include "ops/attention/fusion_attention.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 constexpr const char* kOp = "_npu_dropout_gen_mask";
@@ -41,4 +41,4 @@ const bool registered = Operator(
                             .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -9,7 +9,7 @@
 #include "ops/attention/fusion_attention_call.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::fusion_attention {
+namespace torch_npu::ops::fusion_attention::this_file {
 namespace {
 
 using c10::DispatchKey;
@@ -349,4 +349,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
 }
 
 }  // namespace
-}  // namespace torch_npu::ops::fusion_attention
+}  // namespace torch_npu::ops::fusion_attention::this_file

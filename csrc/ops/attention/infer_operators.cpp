@@ -11,7 +11,7 @@
 #include "ops/operator.h"
 #include "ops/quant/encoding.h"
 
-namespace torch_npu::ops::attention::infer {
+namespace torch_npu::ops::attention::infer::this_file {
 namespace {
 
 using torch::jit::Stack;
@@ -265,4 +265,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
 }
 
 }  // namespace
-}  // namespace torch_npu::ops::attention::infer
+}  // namespace torch_npu::ops::attention::infer::this_file

@@ -10,7 +10,7 @@
 #include "ops/indices.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::attention {
+namespace torch_npu::ops::attention::this_file {
 namespace {
 
 using Forward = void (*)(const Problem&, const Outputs&);
@@ -233,4 +233,4 @@ const bool registered =
 }  // namespace flash
 
 }  // namespace
-}  // namespace torch_npu::ops::attention
+}  // namespace torch_npu::ops::attention::this_file

@@ -9,7 +9,7 @@
 #include "ops/choice.h"
 #include "ops/quant/encoding.h"
 
-namespace torch_npu::ops::cache {
+namespace torch_npu::ops::cache::this_file {
 namespace {
 
 // How `index` and the caches are read.
@@ -299,4 +299,4 @@ const bool registered = define<With<NoRows>::first, With<PlainRows>::first, With
                             schema("_v2_functional", kCaches, kDtypes + ") -> (Tensor, Tensor, Tensor, Tensor)"));
 
 }  // namespace
-}  // namespace torch_npu::ops::cache
+}  // namespace torch_npu::ops::cache::this_file

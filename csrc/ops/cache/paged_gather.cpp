@@ -3,7 +3,7 @@
 // element than there are sequences, and say where in the results each one starts.
 #include "ops/cache/pages.h"
 
-namespace torch_npu::ops::cache {
+namespace torch_npu::ops::cache::this_file {
 namespace {
 
 constexpr const char* kOp = "npu_gather_pa_kv_cache";
@@ -110,4 +110,4 @@ const bool registered =
         "-> (Tensor, Tensor)");
 
 }  // namespace
-}  // namespace torch_npu::ops::cache
+}  // namespace torch_npu::ops::cache::this_file

@@ -6,7 +6,7 @@
 #include "ops/cache/pages.h"
 #include "ops/choice.h"
 
-namespace torch_npu::ops::cache {
+namespace torch_npu::ops::cache::this_file {
 namespace {
 
 void check_store(const char* op, const Side& side, Order order, const char* slots_name, const Tensor& slots) {
@@ -212,4 +212,4 @@ const bool registered =
         kScatterRest + " -> (Tensor, Tensor)");
 
 }  // namespace
-}  // namespace torch_npu::ops::cache
+}  // namespace torch_npu::ops::cache::this_file

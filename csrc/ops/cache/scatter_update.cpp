@@ -5,7 +5,7 @@
 
 #include "ops/cache/rows.h"
 
-namespace torch_npu::ops::cache {
+namespace torch_npu::ops::cache::this_file {
 namespace {
 
 void check_common(const char* op, const Tensor& self, const Tensor& indices, const Tensor& updates) {
@@ -151,4 +151,4 @@ const bool registered =
         "npu::scatter_update(Tensor self, Tensor indices, Tensor updates, int axis) -> Tensor");
 
 }  // namespace
-}  // namespace torch_npu::ops::cache
+}  // namespace torch_npu::ops::cache::this_file

@@ -11,7 +11,7 @@
 #include "ops/matmul/groups.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::fused_product {
+namespace torch_npu::ops::fused_product::this_file {
 namespace {
 
 using Counts = std::vector<int64_t>;
@@ -251,4 +251,4 @@ const bool registered_after = Operator(schema("npu_gmm_alltoallv", "", "(Tensor,
                                   .done();
 
 }  // namespace
-}  // namespace torch_npu::ops::fused_product
+}  // namespace torch_npu::ops::fused_product::this_file

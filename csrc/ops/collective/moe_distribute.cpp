@@ -9,7 +9,7 @@
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
-namespace torch_npu::ops::moe {
+namespace torch_npu::ops::moe::this_file {
 namespace {
 
 using c10::SymInt;
@@ -435,4 +435,4 @@ const bool registered_combine_v2 =
         .done();
 
 }  // namespace
-}  // namespace torch_npu::ops::moe
+}  // namespace torch_npu::ops::moe::this_file

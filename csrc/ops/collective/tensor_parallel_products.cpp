@@ -4,7 +4,7 @@
 #include "ops/operator.h"
 #include "ops/quant/product.h"
 
-namespace torch_npu::ops::fused_product {
+namespace torch_npu::ops::fused_product::this_file {
 namespace {
 
 using c10::SymInt;
@@ -356,4 +356,4 @@ const bool registered =
 
 }  // namespace reduce_scatter
 }  // namespace
-}  // namespace torch_npu::ops::fused_product
+}  // namespace torch_npu::ops::fused_product::this_file

@@ -12,7 +12,7 @@
 #include "ops/indices.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 enum class Reduction : uint8_t { kNone, kMean, kSum };
@@ -246,4 +246,4 @@ const bool registered =
 }  // namespace forward
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -8,7 +8,7 @@
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using at::Scalar;
@@ -60,4 +60,4 @@ const bool registered = Operator(
                             .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

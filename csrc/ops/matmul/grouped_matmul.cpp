@@ -6,7 +6,7 @@
 #include "ops/matmul/grouped_quantized.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using OptionalInt = std::optional<int64_t>;
@@ -184,4 +184,4 @@ const bool registered_list = Operator(schema(".List", "int[]?", "ScalarType? out
                                  .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

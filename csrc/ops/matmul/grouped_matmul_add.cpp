@@ -5,7 +5,7 @@
 #include "ops/matmul/groups.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 struct Problem {
@@ -111,4 +111,4 @@ const bool registered_in_place = Operator("npu::npu_grouped_matmul_add_(Tensor(a
                                      .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -5,7 +5,7 @@
 #include "ops/matmul/groups.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 constexpr const char* kOp = "_npu_matmul_add_fp32";
@@ -54,4 +54,4 @@ const bool registered = Operator("atb::_npu_matmul_add_fp32(Tensor x, Tensor wei
                             .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

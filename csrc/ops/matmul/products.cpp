@@ -11,7 +11,7 @@
 #include "ops/matmul/gemm.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using at::Scalar;
@@ -59,4 +59,4 @@ const bool registered = tune_aten<at::_ops::mm, product<2, at::_ops::mm::call>>(
                             .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -9,7 +9,7 @@
 #include "ops/operator.h"
 #include "ops/quant/encoding.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 constexpr const char* kOp = "npu_transpose_batchmatmul";
@@ -126,4 +126,4 @@ const bool registered =
         .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -9,7 +9,7 @@
 #include "ops/moe/indices.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::moe {
+namespace torch_npu::ops::moe::this_file {
 namespace {
 
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
@@ -249,4 +249,4 @@ const bool registered =
 }  // namespace top_k
 
 }  // namespace
-}  // namespace torch_npu::ops::moe
+}  // namespace torch_npu::ops::moe::this_file

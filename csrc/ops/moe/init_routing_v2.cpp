@@ -8,7 +8,7 @@
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
-namespace torch_npu::ops::moe {
+namespace torch_npu::ops::moe::this_file {
 namespace {
 
 using c10::SymInt;
@@ -237,4 +237,4 @@ const bool registered =
         .done();
 
 }  // namespace
-}  // namespace torch_npu::ops::moe
+}  // namespace torch_npu::ops::moe::this_file

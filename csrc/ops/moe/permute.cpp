@@ -9,7 +9,7 @@
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::moe {
+namespace torch_npu::ops::moe::this_file {
 namespace {
 
 using c10::SymInt;
@@ -345,4 +345,4 @@ const bool registered =
 }  // namespace unpermute
 
 }  // namespace
-}  // namespace torch_npu::ops::moe
+}  // namespace torch_npu::ops::moe::this_file

@@ -5,7 +5,7 @@
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops::moe {
+namespace torch_npu::ops::moe::this_file {
 namespace {
 
 using c10::SymInt;
@@ -203,4 +203,4 @@ const bool registered =
 }  // namespace finalize
 
 }  // namespace
-}  // namespace torch_npu::ops::moe
+}  // namespace torch_npu::ops::moe::this_file

@@ -5,7 +5,7 @@
 #include "ops/common.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using Results = std::tuple<Tensor, Tensor, Tensor, Tensor>;
@@ -193,4 +193,4 @@ const bool registered =
 }  // namespace forward
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -6,7 +6,7 @@
 #include "ops/norm/channels.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 void check_common(const char* op, const Tensor& grad_out, const Tensor& input, const Tensor& mean, const Tensor& invstd,
@@ -120,4 +120,4 @@ const bool registered =
 }  // namespace elemt
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

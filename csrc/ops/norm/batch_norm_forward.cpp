@@ -7,7 +7,7 @@
 #include "ops/norm/channels.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 std::tuple<Tensor, Tensor> two_statistics(const char* op, const Tensor& input) {
@@ -124,4 +124,4 @@ const bool registered = Operator(
 }  // namespace elemt
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

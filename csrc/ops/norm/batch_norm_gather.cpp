@@ -5,7 +5,7 @@
 #include "ops/norm/channels.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 struct Gather {
@@ -115,4 +115,4 @@ const bool with_sums_registered = gather_operator("npu::batch_norm_gather_stats_
                                       .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

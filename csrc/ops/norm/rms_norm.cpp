@@ -7,7 +7,7 @@
 #include "ops/launcher.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 // Checks x and gamma, and returns the shape of rstd.
@@ -213,4 +213,4 @@ const bool registered =
 }  // namespace add
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

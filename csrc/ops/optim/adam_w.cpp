@@ -9,7 +9,7 @@
 #include "ops/common.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using at::Scalar;
@@ -137,4 +137,4 @@ const bool registered =
     Operator("npu::npu_apply_adam_w" + kArguments + ") -> (Tensor, Tensor, Tensor)").plain<without_out>().done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

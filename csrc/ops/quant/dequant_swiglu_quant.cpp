@@ -8,7 +8,7 @@
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using c10::SymInt;
@@ -171,4 +171,4 @@ const bool registered =
         .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

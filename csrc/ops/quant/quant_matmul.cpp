@@ -4,7 +4,7 @@
 #include "ops/operator.h"
 #include "ops/quant/product.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using c10::SymInt;
@@ -305,4 +305,4 @@ const bool registered =
 }  // namespace weight_quant
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -4,7 +4,7 @@
 #include "ops/operator.h"
 #include "ops/quant/quantizer.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using OptionalInt = std::optional<int64_t>;
@@ -213,4 +213,4 @@ const bool registered = Operator(
 }  // namespace anti
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

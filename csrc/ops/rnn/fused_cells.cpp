@@ -10,7 +10,7 @@
 #include "ops/common.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 constexpr int64_t kLstmGates = 4;  // input, forget, cell, output
@@ -227,4 +227,4 @@ const bool backward_registered =
 }  // namespace gru
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -10,7 +10,7 @@
 #include "ops/rotary/rotation.h"
 #include "runtime/settings.h"
 
-namespace torch_npu::ops::rotary {
+namespace torch_npu::ops::rotary::this_file {
 namespace {
 
 using kernels::CachedRotary;
@@ -264,4 +264,4 @@ const bool registered =
 }  // namespace mrope
 
 }  // namespace
-}  // namespace torch_npu::ops::rotary
+}  // namespace torch_npu::ops::rotary::this_file

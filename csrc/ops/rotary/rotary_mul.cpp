@@ -7,7 +7,7 @@
 #include "ops/rotary/rotation.h"
 #include "runtime/settings.h"
 
-namespace torch_npu::ops::rotary {
+namespace torch_npu::ops::rotary::this_file {
 namespace {
 
 using kernels::Rotary;
@@ -371,4 +371,4 @@ const bool registered = Operator(
 }  // namespace apply
 
 }  // namespace
-}  // namespace torch_npu::ops::rotary
+}  // namespace torch_npu::ops::rotary::this_file

@@ -7,7 +7,7 @@
 #include "ops/indices.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 constexpr const char* kOp = "npu_top_k_top_p";
@@ -87,4 +87,4 @@ const bool registered = Operator("npu::npu_top_k_top_p(Tensor logits, Tensor? p=
                             .done();
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

@@ -7,7 +7,7 @@
 #include "ops/operator.h"
 #include "ops/vision/roi_sampling.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 // Far beyond any use, and low enough that no call seems to hang.
@@ -191,4 +191,4 @@ const bool backward_registered =
         .done({.arguments = {0}, .formula = backward_gradient, .sizes_only = {0}});
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file

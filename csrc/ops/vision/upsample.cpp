@@ -8,7 +8,7 @@
 #include "ops/launcher.h"
 #include "ops/operator.h"
 
-namespace torch_npu::ops {
+namespace torch_npu::ops::this_file {
 namespace {
 
 using Scale = std::optional<double>;
@@ -167,4 +167,4 @@ const bool registered =
     register_rank<Scale, Scale, Scale>("float? scales_d=None, float? scales_h=None, float? scales_w=None");
 
 }  // namespace
-}  // namespace torch_npu::ops
+}  // namespace torch_npu::ops::this_file
