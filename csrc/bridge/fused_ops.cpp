@@ -70,7 +70,9 @@ void register_if_fused(const c10::OperatorHandle& op) {
 
 bool can_run_fused(const c10::OperatorHandle& op, const Plan& plan, const Stack& stack) {
   std::optional<c10::Device> device;
-  bool suits = engine_state() == EngineState::kRunning && op.hasKernelForDispatchKey(engine().dispatch_key());
+  // A meta kernel fuses nothing, and would hide the temporaries of the definition.
+  bool suits = engine_state() == EngineState::kRunning && engine().dispatch_key() != DispatchKey::Meta &&
+               op.hasKernelForDispatchKey(engine().dispatch_key());
   for (size_t i = 0; suits && i < plan.arguments.size(); ++i) {
     const c10::IValue& value = torch::jit::last(stack, plan.argument_count)[plan.arguments[i].position];
     for_each_tensor(value, [&](const at::Tensor& tensor) {

@@ -49,12 +49,13 @@ def test_peers_hold_what_this_rank_holds(rank, assumed):
 
 def test_every_collective_returns(rank):
     part, whole = torch.empty(2**24, device="npu"), torch.empty(RANKS * 2**24, device="npu")
+    lengths = torch.zeros(3, dtype=torch.long, device="npu")
     before = torch.npu.memory_allocated()
     dist.all_gather_into_tensor(whole, part, async_op=True).wait()
     dist.reduce_scatter_tensor(part, whole)
     dist.all_to_all_single(whole, whole)
     dist.send(part, 1)
-    dist.recv(torch.zeros(3, dtype=torch.long, device="npu"), 1)
+    dist.recv(lengths, 1)
     dist.barrier()
     assert torch.npu.memory_allocated() == before
     with pytest.raises(RuntimeError, match="world_size times"):

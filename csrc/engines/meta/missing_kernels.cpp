@@ -31,6 +31,7 @@ const std::map<std::string_view, std::vector<Like>>& like_arguments() {
       {"aten::_logcumsumexp", {{0}}},
       {"aten::_masked_softmax", {{0}}},
       {"aten::_sample_dirichlet", {{0}}},
+      {"aten::_standard_gamma", {{0}}},
       {"aten::_standard_gamma_grad", {{0}}},
       {"aten::binomial", {{0}}},
       {"aten::glu_backward_jvp", {{0}}},
