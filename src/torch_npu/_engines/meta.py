@@ -22,7 +22,7 @@ HAS_PEERS = False
 Function = Callable[..., Any]
 
 
-def connect(store: Store, rank: int, size: int, timeout: timedelta | None = None) -> Backend:
+def connect(store: Store, rank: int, size: int, timeout: timedelta | None = None, **options: object) -> Backend:
     return FakeProcessGroup._create_internal(rank, size)
 
 

@@ -1,7 +1,9 @@
 """How DTensor may split the operators that `scaled_dot_product_attention` becomes on an NPU. Importing registers it."""
 
 import functools
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -12,6 +14,11 @@ from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 __all__: list[str] = []
 
 _BATCH, _HEADS = 0, 1
+
+# PyTorch 2.14 renamed it.
+_FILTER = "full_mesh_strategy_filter"
+if _FILTER not in inspect.signature(expand_to_full_mesh_op_strategy).parameters:
+    _FILTER = "is_valid_strategy_cb"
 
 
 def _placement(name: str, shape: Sequence[int], dim: int) -> Placement:
@@ -44,9 +51,8 @@ def _attention_strategy(split_results: int, call: OpSchema) -> OpStrategy:
     choices = [results(Replicate()) + [Replicate()] * len(shapes)]
     for dim in (_HEADS, _BATCH):
         choices.append(results(Shard(dim)) + [_placement(name, shape, dim) for name, shape in shapes.items()])
-    return expand_to_full_mesh_op_strategy(
-        call.get_mesh_from_args(), call, choices, input_index=len(schema.returns), is_valid_strategy_cb=_splits_evenly
-    )
+    options: dict[str, Any] = {"input_index": len(schema.returns), _FILTER: _splits_evenly}
+    return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, **options)
 
 
 for _operator, _split_results in (
