@@ -3,14 +3,13 @@
 
 #include <limits>
 
+#include "engines/arena_engine.h"
 #include "engines/engines.h"
 #include "runtime/caching_allocator.h"
 #include "runtime/host_memory.h"
 
 namespace torch_npu {
 namespace {
-
-thread_local c10::DeviceIndex serving = -1;
 
 // PyTorch's CPU kernels allocate their own outputs. This stands in front of the stock allocator and sends those
 // made inside a WorkspaceScope to device memory. All others pass straight through, and take no lock of ours.
@@ -19,6 +18,7 @@ class RoutingAllocator final : public c10::Allocator {
   RoutingAllocator() { stock = c10::GetCPUAllocator(); }
 
   c10::DataPtr allocate(size_t bytes) override {
+    const c10::DeviceIndex serving = ArenaEngine::serving();
     return serving < 0 ? stock->allocate(bytes) : caching_allocator().workspace(serving, bytes);
   }
 
@@ -48,7 +48,7 @@ class HostHeap final : public ArenaHeap {
   }
 };
 
-class CpuEngine final : public Engine {
+class CpuEngine final : public ArenaEngine {
  public:
   CpuEngine() {
     start_caching_allocator({[](c10::DeviceIndex, size_t capacity) -> std::unique_ptr<Heap> {
@@ -61,21 +61,6 @@ class CpuEngine final : public Engine {
   const char* name() const override { return "cpu"; }
   c10::DispatchKey dispatch_key() const override { return c10::DispatchKey::CPU; }
   c10::Device device(c10::DeviceIndex /*index*/) const override { return c10::kCPU; }
-  Allocator& allocator() override { return caching_allocator(); }
-
-  c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept override {
-    return std::exchange(serving, index);
-  }
-
-  c10::DeviceIndex workspace_device() const noexcept override { return serving; }
-
-  bool try_adopt(c10::DataPtr& data, size_t /*bytes*/, c10::DeviceIndex index) override {
-    return caching_allocator().try_adopt(data, index);
-  }
-
-  at::Generator generator(c10::DeviceIndex /*index*/, uint64_t seed, uint64_t offset) const override {
-    return cpu_generator(seed, offset);
-  }
 
  private:
   RoutingAllocator routing_;

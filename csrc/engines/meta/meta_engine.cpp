@@ -1,4 +1,5 @@
 // Accounts for npu memory as the CPU engine does, at addresses with nothing behind them, and computes only shapes.
+#include "engines/arena_engine.h"
 #include "engines/engines.h"
 #include "engines/meta/contents.h"
 #include "engines/meta/shapes.h"
@@ -7,8 +8,6 @@
 
 namespace torch_npu::meta {
 namespace {
-
-thread_local c10::DeviceIndex serving = -1;
 
 class AddressHeap final : public ArenaHeap {
  public:
@@ -24,7 +23,7 @@ class AddressHeap final : public ArenaHeap {
   }
 };
 
-class MetaEngine final : public Engine {
+class MetaEngine final : public ArenaEngine {
  public:
   MetaEngine() {
     start_caching_allocator({[](c10::DeviceIndex, size_t capacity) -> std::unique_ptr<Heap> {
@@ -36,22 +35,6 @@ class MetaEngine final : public Engine {
   const char* name() const override { return "meta"; }
   c10::DispatchKey dispatch_key() const override { return c10::DispatchKey::Meta; }
   c10::Device device(c10::DeviceIndex /*index*/) const override { return c10::kMeta; }
-  Allocator& allocator() override { return caching_allocator(); }
-
-  c10::DeviceIndex exchange_workspace_device(c10::DeviceIndex index) noexcept override {
-    return std::exchange(serving, index);
-  }
-
-  c10::DeviceIndex workspace_device() const noexcept override { return serving; }
-
-  bool try_adopt(c10::DataPtr& data, size_t /*bytes*/, c10::DeviceIndex index) override {
-    return caching_allocator().try_adopt(data, index);
-  }
-
-  // For the integers that are drawn on the host.
-  at::Generator generator(c10::DeviceIndex /*index*/, uint64_t seed, uint64_t offset) const override {
-    return cpu_generator(seed, offset);
-  }
 
   bool has_compound_tensors() const override { return false; }
 
