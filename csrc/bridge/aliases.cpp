@@ -21,26 +21,22 @@ at::Tensor Aliases::alias(at::Tensor npu, bool written) {
   if (!is_dense(npu)) [[unlikely]] {
     return alias_compound(std::move(npu), written);
   }
-  for (const TensorPair& pair : tensors_) {
-    if (pair.npu.is_same(npu)) {
-      return pair.engine;
-    }
+  if (const TensorPair* pair = tensors_.find(npu)) {
+    return pair->engine;
   }
   at::Tensor alias = make_alias(npu, written);
   if (npu.unsafeGetTensorImpl()->is_wrapped_number()) {
     alias.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
-  tensors_.emplace_back(std::move(npu), alias, written);
+  tensors_.add({std::move(npu), alias, written});
   return alias;
 }
 
 at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
   const c10::TensorImpl& source = *npu.unsafeGetTensorImpl();
   const c10::Storage& memory = source.unsafe_storage();
-  for (const StoragePair& pair : storages_) {
-    if (pair.npu.is_alias_of(memory)) {
-      return make_tensor_like(pair.engine, engine().dispatch_key(), source);
-    }
+  if (const StoragePair* pair = storages_.find(memory)) {
+    return make_tensor_like(pair->engine, engine().dispatch_key(), source);
   }
   if (written) {
     memory.mutable_data();
@@ -50,7 +46,7 @@ at::Tensor Aliases::make_alias(const at::Tensor& npu, bool written) {
   const uint64_t packings = packed ? packing_count(memory) : 0;
   at::Tensor alias =
       packed ? make_tensor_like(dense_storage(memory), engine().dispatch_key(), source) : take_alias(npu);
-  storages_.emplace_back(memory, alias.unsafeGetTensorImpl()->unsafe_storage(), written, packings);
+  storages_.add({memory, alias.unsafeGetTensorImpl()->unsafe_storage(), written, packings});
   return alias;
 }
 
@@ -83,12 +79,10 @@ void Aliases::write_back() {
       continue;
     }
     // A few kernels point an out= argument at another storage.
-    const auto own = std::ranges::find_if(storages_, [&](const StoragePair& candidate) {
-      return candidate.npu.is_alias_of(pair.npu.storage()) && candidate.engine.is_alias_of(pair.engine.storage());
-    });
+    const StoragePair* own = storages_.find(pair.npu.storage());
     c10::TensorImpl& npu = *pair.npu.unsafeGetTensorImpl();
     const c10::TensorImpl& alias = *pair.engine.unsafeGetTensorImpl();
-    if (own == storages_.end()) {
+    if (own == nullptr || !own->engine.is_alias_of(pair.engine.storage())) {
       npu.set_storage_keep_dtype(adopt(make_tensor_like(alias.storage(), engine().dispatch_key(), alias)).storage());
     }
     // A resize that failed to allocate leaves the alias with sizes that its memory does not cover.
@@ -135,17 +129,13 @@ at::Tensor Aliases::adopt(at::Tensor result) {
         std::ranges::find_if(compounds_, [&](const TensorPair& pair) { return pair.engine.is_same(result); });
     return own != compounds_.end() ? own->npu : adopt_compound(std::move(result), {});
   }
-  for (const TensorPair& pair : tensors_) {
-    if (pair.engine.is_same(result)) {
-      return pair.npu;
-    }
+  if (const TensorPair* pair = tensors_.find(result)) {
+    return pair->npu;
   }
   c10::TensorImpl& source = *result.unsafeGetTensorImpl();
   const c10::Storage& memory = source.unsafe_storage();
-  for (const StoragePair& pair : storages_) {
-    if (pair.engine.is_alias_of(memory)) {
-      return make_tensor_like(pair.npu, c10::DispatchKey::PrivateUse1, source);
-    }
+  if (const StoragePair* pair = storages_.find(memory)) {
+    return make_tensor_like(pair->npu, c10::DispatchKey::PrivateUse1, source);
   }
   const bool unshared = is_unshared(result);
   c10::Storage storage = make_storage(adopt_memory(memory, index_, unshared), memory.nbytes());

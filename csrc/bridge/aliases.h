@@ -2,9 +2,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/SmallVector.h>
 
 #include <vector>
+
+#include "bridge/pair_list.h"
 
 namespace torch_npu {
 
@@ -52,8 +53,8 @@ class Aliases {
   at::Tensor adopt_compound(at::Tensor source, at::Tensor target);
 
   c10::DeviceIndex index_;
-  c10::SmallVector<StoragePair, 4> storages_;
-  c10::SmallVector<TensorPair, 4> tensors_;  // dense ones, the parts of compounds among them
+  PairList<StoragePair> storages_;
+  PairList<TensorPair> tensors_;  // dense ones, the parts of compounds among them
   std::vector<TensorPair> compounds_;
 };
 

@@ -55,6 +55,22 @@ def test_overlap_checks_see_shared_storage():
     assert x.add_(x).tolist() == [0, 2, 4, 6, 8, 10]
 
 
+@pytest.mark.parametrize("count", [3, 31, 32, 33, 700])
+def test_long_lists_keep_their_identities_and_storages(library, count):
+    def inspect(written, read):
+        assert all(a is b for a, b in zip(written, read[:count], strict=True))
+        assert all(torch._C._is_alias_of(a, view) for a, view in zip(written, read[count:], strict=True))
+        for index, tensor in enumerate(written):
+            tensor.resize_(200).fill_(index)
+
+    library.define("inspect(Tensor(a!)[] written, Tensor[] read) -> ()")
+    library.impl("inspect", inspect, ENGINE.upper())
+    tensors = [torch.zeros(2, device="npu") for _ in range(count)]
+    views = [tensor[1:] for tensor in tensors]
+    torch.ops.npu_tests.inspect(tensors, tensors + views)
+    assert torch.stack(tensors)[:, -1].tolist() == torch.cat(views).tolist() == list(range(count))
+
+
 def test_out_grows_and_its_views_follow():
     out = torch.empty(0, device="npu")
     view = out[:]
