@@ -1,4 +1,4 @@
-// One step of an optimizer on one float parameter. ops/optim/optimizer_steps.cpp has the formulas.
+// One step of an optimizer on float parameters. ops/optim/optimizer_steps.cpp has the formulas.
 #pragma once
 
 #include "kernels/launch.h"
@@ -60,7 +60,8 @@ struct RmsPropRule {
 template <class Rule>
 struct OptimizerStep {
   Rule rule;
-  OptimizerArrays arrays;
+  const OptimizerArrays* arrays;  // on the host, one for each parameter. All have the same states
+  int64_t count;                  // at least 1
 };
 
 }  // namespace torch_npu::kernels

@@ -18,6 +18,7 @@
 #define __host__
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static  // one block runs at a time
@@ -56,6 +57,8 @@ T __shfl_xor_sync(unsigned mask, T value, int lane_mask) {
   std::memcpy(&value, &bits, sizeof(T));
   return value;
 }
+
+inline void __syncwarp() { cuda_emulation::exchange_in_warp(0xffffffffU, 0, 0); }
 
 // Another thread may run before each atomic, so that sequences of them interleave.
 template <class T, class Update>

@@ -150,9 +150,19 @@ def test_a_checkpoint_of_torch_optim_loads_and_a_late_parameter_counts_its_own_s
 
 
 def test_each_of_many_parameters_is_updated_once():
-    params = with_gradients(*(torch.tensor(float(value)) for value in range(53)))
+    params = with_gradients(*(torch.tensor(float(value)) for value in range(153)))
     optim.NpuFusedSGD(params, lr=1).step()
-    assert [param.item() for param in params] == [1 - value for value in range(53)]
+    assert [param.item() for param in params] == [1 - value for value in range(153)]
+
+
+def test_one_call_updates_many_parameters_of_any_size_and_alignment():
+    sizes = [index * 37 % 301 for index in range(150)]
+    flat, grad = torch.randn(sum(sizes) + 1), torch.randn(sum(sizes))
+    ours, momentum = flat.npu(), torch.ones_like(grad, device="npu")
+    lists = (each.split(sizes) for each in (ours[:-1], grad.npu(), momentum))
+    torch.ops.npu._npu_sgd_step(*lists, 0.5, 0, 0.25, 0, False, False)
+    torch.testing.assert_close(momentum.cpu(), grad + 0.25)
+    torch.testing.assert_close(ours.cpu(), torch.cat([flat[:-1] - 0.5 * (grad + 0.25), flat[-1:]]))
 
 
 def with_gradients(*grads):

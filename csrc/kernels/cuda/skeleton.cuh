@@ -10,6 +10,7 @@
 namespace torch_npu::kernels::cuda {
 
 constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xffffffffU;
 constexpr int kBlock = 256;
 constexpr int kLargestBlock = 1024;
 
@@ -142,7 +143,7 @@ NPU_DEVICE T team_reduce(T value, T identity, const Combine& combine) {
 #pragma unroll
     for (unsigned distance = kWarp / 2; distance > 0; distance /= 2) {
       if (distance < lanes) {
-        value = combine(value, __shfl_xor_sync(0xffffffffU, value, static_cast<int>(distance)));
+        value = combine(value, __shfl_xor_sync(kWholeWarp, value, static_cast<int>(distance)));
       }
     }
   };

@@ -7,7 +7,7 @@
 
 #include <array>
 
-#include "ops/common.h"
+#include "ops/launcher.h"
 #include "ops/operator.h"
 
 namespace torch_npu::ops::this_file {
@@ -64,13 +64,14 @@ void define(const kernels::RmsPropRule& r, const Slot& x) {
 }
 
 // Any dense order will do, such as channels-last, if all share it.
-bool suits_kernel(const Slot& x) {
-  const auto has_order = [&](const Tensor& tensor) {
+bool suits_kernel(const Slot& x, c10::Device device) {
+  const auto suits = [&](const Tensor& tensor) {
     return !tensor.defined() ||
-           (tensor.is_contiguous() ? x.param.is_contiguous() : tensor.strides() == x.param.strides());
+           (tensor.device() == device &&
+            (tensor.is_contiguous() ? x.param.is_contiguous() : tensor.strides() == x.param.strides()));
   };
-  return x.param.scalar_type() == at::kFloat && x.param.is_non_overlapping_and_dense() && has_order(x.grad) &&
-         has_order(x.first) && has_order(x.second) && has_order(x.third);
+  return x.param.scalar_type() == at::kFloat && x.param.is_non_overlapping_and_dense() && suits(x.param) &&
+         suits(x.grad) && suits(x.first) && suits(x.second) && suits(x.third);
 }
 
 kernels::OptimizerArrays arrays_of(const Slot& x) {
@@ -108,13 +109,19 @@ std::vector<Slot> slots_of(const char* op, TensorList params, const std::array<L
 
 template <class Rule>
 void step(Path path, const char* op, const Rule& rule, TensorList params, const std::array<List, 4>& lists) {
+  std::vector<kernels::OptimizerArrays> fused;
   for (Slot& slot : slots_of(op, params, lists)) {
-    if (path == Path::kTuned && suits_kernel(slot)) {
-      kernels::launch(kernels::OptimizerStep<Rule>{rule, arrays_of(slot)});
+    if (path == Path::kTuned && suits_kernel(slot, params[0].device())) {
+      if (slot.param.numel() > 0) {
+        fused.push_back(arrays_of(slot));
+      }
     } else if (path != Path::kShapes) {
       slot.grad = rule.weight_decay == 0 ? slot.grad : slot.grad.add(slot.param, rule.weight_decay);
       define(rule, slot);
     }
+  }
+  if (!fused.empty()) {
+    Launcher(params[0]).launch(kernels::OptimizerStep<Rule>{rule, fused.data(), std::ssize(fused)});
   }
 }
 
@@ -159,6 +166,7 @@ bool define_step(const std::string& name, const std::string& rest) {
       .shapes<kChecks>()
       .template plain<kDefinition>()
       .template cpu<kKernel>()
+      .template cuda<kKernel>()
       .done();
 }
 

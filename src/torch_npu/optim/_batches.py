@@ -14,8 +14,8 @@ Group = dict[str, Any]
 
 REQUIRED: Any = required
 
-# The bridge compares each tensor of a call with all the others, so long lists cost more than further calls.
-_BATCH_SIZE = 24
+# Some updates have temporaries as large as their batch.
+_BATCH_SIZE = 64
 
 
 @dataclasses.dataclass
