@@ -8,6 +8,7 @@
 #include "kernels/cache.h"
 #include "kernels/gpu.h"
 #include "kernels/moe.h"
+#include "kernels/optimizer_steps.h"
 #include "kernels/quantize.h"
 #include "kernels/rms_norm.h"
 #include "kernels/roi_align.h"
@@ -37,6 +38,10 @@ template void cuda::run(const CombineRowsBackward&, Gpu&);
 template void cuda::run(const GatherRows&, Gpu&);
 template void cuda::run(const Gated&, Gpu&);
 template void cuda::run(const GatedBackward&, Gpu&);
+template void cuda::run(const OptimizerStep<AdadeltaRule>&, Gpu&);
+template void cuda::run(const OptimizerStep<AdamRule>&, Gpu&);
+template void cuda::run(const OptimizerStep<RmsPropRule>&, Gpu&);
+template void cuda::run(const OptimizerStep<SgdRule>&, Gpu&);
 template void cuda::run(const Quantize&, Gpu&);
 template void cuda::run(const RmsNorm&, Gpu&);
 template void cuda::run(const RmsNormBackward&, Gpu&);
@@ -46,6 +51,7 @@ template void cuda::run(const Rotary&, Gpu&);
 template void cuda::run(const RotaryTableGradient&, Gpu&);
 template void cuda::run(const ScatterRows&, Gpu&);
 template void cuda::run(const SpreadRows&, Gpu&);
+template void cuda::run(const StableRanks&, Gpu&);
 template void cuda::run(const SurveyIndices&, Gpu&);
 template void cuda::run(const SurveyedRotary&, Gpu&);
 template void cuda::run(const UpsampleBySteps&, Gpu&);

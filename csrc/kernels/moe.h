@@ -12,6 +12,17 @@ struct Slots {
   const int64_t* rows;
 };
 
+// Each id's place in a stable sort, on a GPU. Any id is valid, but one outside [-1, 1020] is compared with all others.
+struct StableRanks {
+  static constexpr int64_t kMostIds = 0x40000;  // which bounds that work
+
+  const void* ids;
+  bool int64;     // or else int32
+  int64_t count;  // at least 1
+  int32_t* ranks;
+  int64_t* wide_ranks;  // the same numbers
+};
+
 // out[rows[t, j]] = x[t], bit for bit. No row is named twice. A GPU also drops rows from out_rows on.
 struct SpreadRows {
   Slots slots;

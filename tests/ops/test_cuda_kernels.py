@@ -28,6 +28,7 @@ CALLS = {
     "npu_swiglu": lambda: (ones(4, 16),),
     "npu_swiglu_backward": lambda: (ones(4, 8), ones(4, 16)),
     "npu_dynamic_quant": lambda: (ones(4, 16),),
+    "npu_moe_token_permute": lambda: (ones(4, 16), numbers(4)),
     "npu_moe_token_unpermute": lambda: (ones(4, 16), numbers(4), ones(2, 2, dtype=torch.float32)),
     "npu_moe_token_unpermute_grad": lambda: (ones(4, 16), ones(4, 16), numbers(4)),
     "_npu_reshape_and_cache_siso": lambda: (ones(4, 2, 8), ones(2, 4, 2, 8), numbers(4)),
@@ -48,6 +49,11 @@ def test_no_aten_kernel_runs_and_no_index_is_copied(name):
 def test_upsampling_runs_no_aten_kernel():
     backward = torch.ops.aten._upsample_nearest_exact1d_backward
     assert not aten_kernels_of(backward, ones(1, 2, 16), [16], [1, 2, 8])
+
+
+def test_an_optimizer_step_runs_no_aten_kernel():
+    params, grads = ([ones(5, dtype=torch.float32) for _ in range(3)] for _ in range(2))
+    assert not aten_kernels_of(torch.ops.npu._npu_sgd_step, params, grads, [], 0.1, 0.1, 0, 0, False, False)
 
 
 def test_float64_takes_the_plain_definition():

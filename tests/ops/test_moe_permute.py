@@ -97,6 +97,16 @@ def test_rows_of_whole_packs(tokens, k, width, dtype):
     check_unpermute(normal((tokens * k, width), dtype), ranks(ids), normal((tokens, k)))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    ("count", "low", "high"), [(1025, -4, 4), (2100, 1015, 1025), (3000, 7, 8), (70_001, -1, 1021), (2**18 + 1, -9, 9)]
+)
+def test_many_ids_are_ranked_stably(count, low, high, dtype):
+    """Across a GPU's blocks and tiles, either side of the ids that it counts, and beyond the number that it counts."""
+    ids = torch.randint(low, high, (count,), dtype=dtype)
+    assert_identical(run(permute, torch.empty(count, 0), ids)[1], ranks(ids))
+
+
 def test_misaligned_operands():
     ids = torch.randint(4, (5, 3))
     check_permute(arrange(normal((5, 64), torch.float16), "offset"), ids)

@@ -5,6 +5,7 @@
 // `permuted` may be cut short, which drops the slots past its end.
 #include <ATen/ops/arange.h>
 
+#include "kernels/moe.h"
 #include "ops/launcher.h"
 #include "ops/moe/rows.h"
 #include "ops/operator.h"
@@ -199,11 +200,19 @@ Pair compute(const Tensor& tokens, const Tensor& indices, OptionalSymInt num_out
 // There is nothing to validate, so the ids never leave the GPU.
 Pair compute_on_gpu(const Tensor& tokens, const Tensor& indices, OptionalSymInt num_out_tokens, bool padded_mode) {
   const int64_t rows = row_count(tokens, indices, num_out_tokens, padded_mode).expect_int();
-  const Tensor order = indices.flatten().argsort(/*stable=*/true, /*dim=*/0);
-  const Tensor ranks =
-      new_output(order, {order.numel()}).scatter_(0, order, at::arange(order.numel(), order.options()));
-  const Tensor by_token = ranks.view({tokens.size(0), indices.dim() == 1 ? 1 : indices.size(1)});
-  return {spread_rows_on_gpu(tokens, by_token, rows), ranks.to(at::kInt)};
+  const int64_t slots = indices.numel();
+  const Tensor ranks = new_output(indices, {slots}, at::kInt);
+  const Tensor by_token = new_output(indices, {tokens.size(0), indices.dim() == 1 ? 1 : indices.size(1)}, at::kLong);
+  if (slots > kernels::StableRanks::kMostIds) {
+    const Tensor order = indices.flatten().argsort(/*stable=*/true, /*dim=*/0);
+    ranks.copy_(by_token.view(-1).scatter_(0, order, at::arange(slots, order.options())));
+  } else if (slots > 0) {
+    const Tensor ids = indices.contiguous();
+    Launcher(ids).launch_on_gpu(kernels::StableRanks{ids.const_data_ptr(), ids.scalar_type() == at::kLong, slots,
+                                                     ranks.mutable_data_ptr<int32_t>(),
+                                                     by_token.mutable_data_ptr<int64_t>()});
+  }
+  return {spread_rows_on_gpu(tokens, by_token, rows), ranks};
 }
 
 // Sorting the ids again costs next to nothing, and unlike a saved result it leaves this formula differentiable.
