@@ -33,6 +33,9 @@ endif()
 set(torch_cuda ${CMAKE_MATCH_0})
 set(torch_cuda_major ${CMAKE_MATCH_1})
 
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  message(FATAL_ERROR "NPU_CUDA=ON needs CMake 3.25.2 or later for C++20 in CUDA, but this is ${CMAKE_VERSION}")
+endif()
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   # NVIDIA's wheels install nvcc beside torch.
   find_program(NVCC nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda ${torch_root}/../nvidia/cu${torch_cuda_major}
