@@ -16,6 +16,7 @@
 #include "runtime/caching_allocator.h"
 #include "runtime/device.h"
 #include "runtime/precision.h"
+#include "runtime/scramble.h"
 #include "runtime/stream.h"
 
 namespace torch_npu::cuda {
@@ -30,13 +31,6 @@ struct Thread {
 };
 
 thread_local Thread this_thread;
-
-// The finaliser of SplitMix64, which is a bijection.
-uint64_t scramble(uint64_t bits) {
-  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9;
-  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EB;
-  return bits ^ (bits >> 31U);
-}
 
 // PyTorch's switches for TF32 mean nothing to the chip, so they follow the chip's for HF32. Convolutions allow that by
 // default, but keep their precision here until matrix products allow it too. cuDNN has no switch for one thread.
@@ -112,7 +106,7 @@ class CudaEngine final : public Engine {
   // therefore gets a key of its own, with the whole counter to itself.
   at::Generator generator(c10::DeviceIndex index, uint64_t seed, uint64_t offset) const override {
     at::Generator generator = hooks_.getNewGenerator(device(index).index());
-    generator.set_current_seed(scramble(scramble(seed) + offset));
+    generator.set_current_seed(scramble(seed, offset));
     return generator;
   }
 

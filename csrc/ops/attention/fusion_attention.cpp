@@ -8,6 +8,7 @@
 #include <cfloat>
 
 #include "ops/attention/fusion_attention_pse.h"
+#include "runtime/scramble.h"
 
 namespace torch_npu::ops::fusion_attention {
 namespace {
@@ -128,13 +129,7 @@ void add_averaged_rows(const attention::Outputs& saved, const Tensor& grad, cons
 }  // namespace
 
 attention::Dropout seeded_dropout(double keep, int64_t seed, int64_t offset) {
-  // SplitMix64's output function, so that neighbouring seeds and offsets give unrelated masks.
-  const auto mix = [](uint64_t bits) {
-    bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
-    bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
-    return bits ^ (bits >> 31U);
-  };
-  return {.keep = keep, .seed = mix(mix(seed) + offset)};
+  return {.keep = keep, .seed = scramble(seed, offset)};
 }
 
 Results forward(const Problem& problem, Path path) {
