@@ -92,13 +92,25 @@ def test_indexing_is_numpys(index):
 @pytest.mark.parametrize(
     ("name", "rank"), [("npu_conv2d", 2), ("npu_conv3d", 3), ("npu_convolution", 2), ("npu_convolution", 3)]
 )
-def test_convolutions(name, rank):
+@pytest.mark.parametrize("unread", [[], [3, 4]])
+def test_convolutions(name, rank, unread):
     geometry = [2] * rank, [1] * rank, [1, 2, 1][:rank], 2
     assert_same_with_gradients(
-        lambda *tensors: getattr(torch_npu, name)(*tensors, *geometry),
+        lambda *tensors: getattr(torch_npu, name)(*tensors, *(each + unread for each in geometry[:3]), geometry[3]),
         lambda *tensors: getattr(F, f"conv{rank}d")(*tensors, *geometry),
         *map(normal, [(2, 4, *[5] * rank), (6, 2, *[2] * rank), 6]),
     )
+
+
+def test_the_gradients_of_a_convolution():
+    x, weight, bias = (normal(shape).double().requires_grad_() for shape in [(2, 4, 7, 6), (6, 2, 3, 2), 6])
+    out = F.conv2d(x, weight, bias, (2, 1), (1, 0), (1, 2), 2)
+    grad = normal(out.shape)
+    arguments = x.detach().float(), grad, weight.detach().float(), [2, 1], [1, 0, 9, 9], [1, 2], 2
+    expected = [each.float() for each in torch.autograd.grad(out, (x, weight, bias), grad.double())]
+    torch.testing.assert_close(list(run(torch_npu.npu_conv2d_backward, *arguments, [True] * 3)), expected)
+    with pytest.raises(RuntimeError, match="npu_conv2d_backward: expected grad_output"):
+        run(torch_npu.npu_conv2d_backward, arguments[0], grad[..., 1:], *arguments[2:], [True] * 3)
 
 
 @pytest.mark.parametrize(("name", "rank"), [("npu_conv_transpose2d", 2), ("npu_convolution_transpose", 3)])

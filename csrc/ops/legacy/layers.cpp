@@ -1,6 +1,7 @@
 // Deprecated names for convolutions, products, activations and reductions.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
@@ -17,13 +18,34 @@ using c10::SymIntArrayRef;
 using legacy::composite;
 using legacy::composite_with_out;
 
+// Upstream reads one number for each spatial dimension, and programs pass more, such as a padding for each side.
+IntArrayRef spatial(IntArrayRef numbers, const Tensor& input) {
+  return numbers.slice(0, std::min<size_t>(numbers.size(), input.dim() - 2));
+}
+
 // The input has from kLeast to kMost dimensions.
 template <int64_t kLeast, int64_t kMost>
 Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor& bias, IntArrayRef stride,
                 IntArrayRef padding, IntArrayRef dilation, int64_t groups) {
   check_rank("convolution", "input", input, kLeast, kMost);
-  return at::convolution(input, weight, bias, stride, padding, dilation, /*transposed=*/false,
-                         c10::DimVector(input.dim() - 2, 0), groups);
+  return at::convolution(input, weight, bias, spatial(stride, input), spatial(padding, input), spatial(dilation, input),
+                         /*transposed=*/false, c10::DimVector(input.dim() - 2, 0), groups);
+}
+
+// Those of the input, the weight and the bias. One that `wanted` leaves out is undefined.
+std::tuple<Tensor, Tensor, Tensor> convolution_gradients(const Tensor& input, const Tensor& grad, const Tensor& weight,
+                                                         IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
+                                                         int64_t groups, std::array<bool, 3> wanted) {
+  constexpr const char* kOp = "npu_conv2d_backward";
+  check_rank(kOp, "input", input, 4);
+  check_rank(kOp, "weight", weight, 4);
+  // ATen trusts the gradient's shape. An empty batch gives it without any work.
+  const Tensor none = convolve<4, 4>(input.slice(0, 0, 0), weight, std::nullopt, stride, padding, dilation, groups);
+  check_shape(kOp, "grad_output", grad, {input.sym_size(0), none.sym_size(1), none.sym_size(2), none.sym_size(3)});
+  return at::convolution_backward_symint(
+      grad, input, weight, weight.sym_sizes().slice(0, 1), c10::fromIntArrayRefSlow(spatial(stride, input)),
+      c10::fromIntArrayRefSlow(spatial(padding, input)), c10::fromIntArrayRefSlow(spatial(dilation, input)),
+      /*transposed=*/false, {0, 0}, groups, wanted);
 }
 
 template <int64_t kLeast, int64_t kMost>
@@ -93,6 +115,9 @@ const std::string kExtreme = ".dim(Tensor input, int dim, bool keepdim=False) ->
 
 const bool registered =
     composite_with_out<convolve<4, 4>>("npu_conv2d", kConvolution) &&
+    composite<convolution_gradients>(
+        "npu_conv2d_backward(Tensor input, Tensor grad_output, Tensor weight, int[] stride, int[] padding, "
+        "int[] dilation, int groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)") &&
     composite_with_out<convolve<5, 5>>("npu_conv3d", kConvolution) &&
     composite<convolve<4, 5>>("npu_convolution(" + kConvolution + ") -> Tensor") &&
     composite<convolve_transposed<4, 4>>("npu_conv_transpose2d" + kTransposed) &&

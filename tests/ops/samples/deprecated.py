@@ -75,6 +75,9 @@ COMPOSITE_SAMPLES = {
     **with_out("npu::npu_sort_v2", of((3, 5))),
     **with_out("npu::npu_conv2d", convolution(2)),
     **with_out("npu::npu_conv3d", convolution(3)),
+    "npu::npu_conv2d_backward": of(
+        (2, 4, 5, 5), (2, 6, 4, 4), (6, 2, 2, 2), then=([1, 1], [0, 0], [1, 1], 2, [True] * 3)
+    ),
     "npu::npu_convolution": convolution(2),
     "npu::npu_conv_transpose2d": convolution(2, transposed=True),
     "npu::npu_convolution_transpose": convolution(3, transposed=True),
