@@ -94,6 +94,13 @@ def test_strided_arguments(layout):
     assert_attention(*inputs(torch.float16, 11, 19, value_size=7, layout=layout), attn_mask=mask)
 
 
+@each_dtype()
+@pytest.mark.parametrize("size", [5, 64])
+def test_results_lie_as_their_shape_functions_say(size, dtype):
+    for result in with_gradients(attend, *inputs(dtype, 7, 9, size, size, group=2)):
+        assert result.transpose(1, 2).is_contiguous()
+
+
 def test_scores_far_apart_do_not_overflow():
     (query, key, value), _ = inputs(torch.float32, 5, 400)
     picked = (wide(query) @ wide(key).mT).argmax(-1, keepdim=True).expand(-1, -1, -1, 24)

@@ -66,6 +66,12 @@ Tensor new_heads(const Tensor& like, c10::SymIntArrayRef shape) {
   return new_output(like, {shape[0], shape[2], shape[1], shape[3]}).transpose(1, 2);
 }
 
+// A CUDA kernel's result as new_heads would lay it out. Traced code and DTensor take views by those strides.
+Tensor as_new_heads(const Tensor& heads, at::ScalarType dtype) {
+  const bool fits = heads.scalar_type() == dtype && heads.transpose(1, 2).is_contiguous();
+  return fits ? heads : new_output(heads, heads.transpose(1, 2).sym_sizes(), dtype).transpose(1, 2).copy_(heads);
+}
+
 Problem problem_of(const Inputs& in) {
   const Sequence whole{
       .queries = in.query.size(2), .keys = in.key.size(2), .highest_diagonal = in.causal ? 0 : Sequence::kUnbounded};
@@ -156,7 +162,7 @@ Results cuda(const Inputs& in) {
     return on_core<forward_plain>(in);
   }
   const auto [out, logsumexp] = fused::forward(*call);
-  return {out.to(in.query.scalar_type()), logsumexp};
+  return {as_new_heads(out, in.query.scalar_type()), logsumexp};
 }
 
 template <Results (*kFunction)(const Inputs&)>
@@ -229,7 +235,7 @@ Results cuda(const Inputs& in, const Saved& saved) {
   const at::ScalarType dtype = in.query.scalar_type();
   const auto [dquery, dkey, dvalue] =
       fused::backward(*call, {saved.out.to(wide), saved.logsumexp.to(at::kFloat)}, saved.grad.to(wide));
-  return {dquery.to(dtype), dkey.to(dtype), dvalue.to(dtype)};
+  return {as_new_heads(dquery, dtype), as_new_heads(dkey, dtype), as_new_heads(dvalue, dtype)};
 }
 
 template <Results (*kFunction)(const Inputs&, const Saved&)>
