@@ -62,6 +62,7 @@ def test_host_tensors_beside_device_ones():
     assert_close(doubled, x.npu().double())  # fp32, as on the chip
 
 
+@pytest.mark.cpu_engine("on a GPU it is a device-side assertion")
 def test_an_index_out_of_range_raises():
     with pytest.raises((RuntimeError, IndexError), match=r"out of (bounds|range)"):
         whole(lambda x, index: x[index] + 1)(torch.ones(3).npu(), torch.tensor([0, 3]).npu())
@@ -124,7 +125,11 @@ def test_autocast_outside_and_inside():
     assert not torch.is_autocast_enabled("npu")
 
 
-def test_random_numbers_are_eager_modes_also_when_recomputed():
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_random_numbers_are_eager_modes_also_when_recomputed(has_compiler, monkeypatch):
+    if not has_compiler:
+        monkeypatch.setattr("torch_npu._compile.backend._has_compiler", lambda: False)
+
     def function(x):
         return checkpoint(lambda x: F.dropout(x * x, 0.5) * x, x, use_reentrant=False) + torch.rand_like(x)
 

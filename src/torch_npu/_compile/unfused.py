@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from torch_npu import npu
 from torch_npu._compile.graphs import Function, all_nodes, called_from, place_of, with_steps
@@ -21,8 +23,14 @@ def uses_streams(graph: fx.GraphModule) -> bool:
     )
 
 
+def _checkpoint(region: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo's operator leaves the generators to AOTAutograd, so by itself it would recompute with new numbers."""
+    context = region.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(region, *args, **kwargs | {"use_reentrant": False, "context_fn": context})
+
+
 def _step(node: fx.Node, function: Function) -> Function:
-    step = called_from(place_of(node), function)
+    step = called_from(place_of(node), _checkpoint if function is tag_activation_checkpoint else function)
     if (index := _stream_index(node)) is None:
         return step
 
