@@ -116,6 +116,34 @@ def check_compiled_code_finds_a_gpu():
     assert torch.compile(program, backend="eager", fullgraph=True)(torch.zeros(1).cuda()).item() == 1
 
 
+def check_graphs():
+    x, graph = torch.ones(2).cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x * 2
+    x.add_(1)
+    graph.replay()
+    assert y.tolist() == [4, 4]
+
+
+def check_distributed_training():
+    import torch.distributed as dist
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.pipelining import PipelineStage
+
+    assert dist.is_nccl_available()
+    options = dist.ProcessGroupNCCL.Options()
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, pg_options=options)
+    assert isinstance(dist.group.WORLD._get_backend(torch.device("cuda")), dist.ProcessGroupNCCL)
+    model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cuda:0"))
+    assert model(torch.ones(2).cuda()).device == NPU0
+    assert PipelineStage(torch.nn.Linear(2, 2), 0, 1, torch.device("cuda:0")).device == NPU0
+    dist.destroy_process_group()
+
+
+def check_extensions_need_no_toolkit():
+    assert torch.utils.cpp_extension.include_paths("cuda") == torch.utils.cpp_extension.include_paths("cpu")
+
+
 def check_profiler():
     x, activity = torch.ones(4, 4).cuda(), torch.profiler.ProfilerActivity
     with torch.profiler.profile(

@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 import torch.distributed
+import torch.utils.cpp_extension
 from torch.utils._device import DeviceContext, _device_constructors
 
 from torch_npu import npu, profiler
+from torch_npu._after_import import after_import
 from torch_npu._registration import apply_patches
 
 __all__: list[str] = []
@@ -36,10 +38,12 @@ _TRANSLATED: dict[Any, str] = {
     torch.amp: "custom_bwd custom_fwd",
     torch.amp.GradScaler: "__init__",
     torch.autocast: "__init__",
+    torch.autograd.profiler_util.Kernel: "__new__",
     torch.fft: "fftfreq rfftfreq",
     torch.nested: "as_nested_tensor nested_tensor",
     torch.nn.Module: "to to_empty",
     torch.random: "fork_rng",
+    torch.utils.cpp_extension: "include_paths",
     DeviceContext: "__init__",
     npu.Stream: "__new__",
     npu.device: "__init__",
@@ -47,6 +51,7 @@ _TRANSLATED: dict[Any, str] = {
 if torch.distributed.is_available():
     _TRANSLATED |= {
         torch.distributed: "init_process_group new_group",
+        torch.distributed.ProcessGroup: "_get_backend",
         torch.distributed.device_mesh: "init_device_mesh",
         torch.distributed.device_mesh.DeviceMesh: "__init__",
         torch.nn.parallel.DistributedDataParallel: "__init__",
@@ -85,6 +90,18 @@ def _install(owner: Any, name: str, function: Callable[..., Any]) -> None:
     if inspect.ismodule(owner):  # where pickle will look for it
         translating.__module__, translating.__qualname__ = owner.__name__, name
     setattr(owner, name, translating)
+
+
+def _translating_later(*paths: str) -> Callable[[ModuleType], None]:
+    """A patch for a module that is slow to import."""
+
+    def patch(module: ModuleType) -> None:
+        for path in paths:
+            *outer, name = path.split(".")
+            owner = functools.reduce(getattr, outer, module)
+            _install(owner, name, getattr(owner, name))
+
+    return patch
 
 
 def _translating_class(base: Any) -> type:
@@ -128,6 +145,8 @@ def _patch_device_module() -> None:
         sys.modules[f"torch.cuda.amp.{name}"] = vars(cuda.amp)[name] = getattr(npu.amp, name)
     cuda.is_available = _is_available
     vars(_is_available)["_dynamo_marked_constant"] = True  # assume_constant_result, without importing Dynamo
+    cuda.CUDAGraph = npu.NPUGraph
+    vars(torch._C)["_host_emptyCache"] = npu.host_empty_cache
     cuda.DoubleTensor = cuda.FloatTensor  # as upstream has it
     # Reading the generators fixes the device count, so it waits until they are asked for.
     del cuda.default_generators
@@ -168,6 +187,21 @@ def _patch_profiler() -> None:
     apply_patches([("profiler.ProfilerActivity.CUDA", profiler.ProfilerActivity.NPU)])
 
 
+def _patch_distributed() -> None:
+    dist: Any = torch.distributed
+    dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupHCCL
+    dist.is_nccl_available = dist.is_hccl_available
+    dist.distributed_c10d.is_nccl_available = lambda: False  # or PyTorch would call NCCL's own methods on that class
+    after_import(
+        {
+            "torch.distributed.fsdp.fully_sharded_data_parallel": _translating_later(
+                "FullyShardedDataParallel.__init__"
+            ),
+            "torch.distributed.pipelining.stage": _translating_later("PipelineStage.__init__", "build_stage"),
+        }
+    )
+
+
 def _patch() -> None:
     _device_constructors()  # cached now, since `with torch.device(...)` must recognise the original functions
     for owner, names in _TRANSLATED.items():
@@ -177,6 +211,8 @@ def _patch() -> None:
     _patch_methods()
     _patch_loading()
     _patch_profiler()
+    if torch.distributed.is_available():
+        _patch_distributed()
     vars(torch).update(
         Event=_translating_class(torch.Event),
         Generator=_translating_class(torch.Generator),
