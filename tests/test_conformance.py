@@ -118,6 +118,21 @@ def test_a_folder_is_run_reported_and_rerun(tmp_path):
     assert conformance("--report", report).stdout.endswith("(50.0%), 7 failed, 2 skipped, 0 set aside\n")
 
 
+def test_variables_that_a_file_sets_first_reach_the_import(tmp_path):
+    program = """
+        import os
+        os.environ["TORCH_TRANSFER_TO_NPU"] = "1"
+        import torch, torch_npu
+
+        def test_crash():
+            os.abort()
+        def test_cuda():
+            assert torch.ones(1, device="cuda:1").is_npu
+    """
+    (tmp_path / "test_first.py").write_text(textwrap.dedent(program))
+    assert "1 of 2 cases passed" in conformance(tmp_path).stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

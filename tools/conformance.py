@@ -30,6 +30,7 @@ from typing import Any, NoReturn
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 WHOLE_FILE = "(file)"
+AFRESH = "--as-worker"
 POLL_SECONDS = 0.02
 DETAIL_CHARACTERS = 4000
 
@@ -86,6 +87,17 @@ def calls_ascend_operator(tree: ast.Module) -> bool:
 def is_script(tree: ast.Module) -> bool:
     calls = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
     return any(call == "unittest.main" or call.rpartition(".")[2] == "run_tests" for call in calls)
+
+
+def sets_environment_first(tree: ast.Module) -> bool:
+    """Whether it sets variables for the import of torch, which a forked worker has behind it."""
+    for statement in tree.body:
+        names = list(dotted_names(ast.Module([statement], [])))
+        if any(name.startswith("torch") for name in names):
+            return False
+        if "os.environ" in names:
+            return True
+    return False
 
 
 def declared_cases(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[str]:
@@ -257,6 +269,13 @@ def work(channel: Channel, output: Path) -> None:
         channel.report(WHOLE_FILE, *judge(error))
 
 
+def work_afresh(file: str, done: list[str], only: list[str] | None, record: str, output: str) -> NoReturn:
+    try:
+        work(Channel(Job(Path(file), done), None if only is None else set(only), Path(record)), Path(output))
+    finally:
+        os._exit(0)
+
+
 # The supervisor
 
 
@@ -274,6 +293,15 @@ class Worker:
         self.pid = os.fork()
         if self.pid == 0:
             try:
+                if sets_environment_first(parse(job.file)):
+                    task = [
+                        str(job.file),
+                        job.done,
+                        None if only is None else list(only),
+                        str(self.record),
+                        str(self.output),
+                    ]
+                    os.execv(sys.executable, [sys.executable, "-B", __file__, AFRESH, json.dumps(task)])
                 work(Channel(job, only, self.record), self.output)
             finally:
                 os._exit(0)
@@ -438,6 +466,8 @@ def select_for_rerun(results: list[Result], files: list[Path]) -> dict[Path, set
 
 
 def main() -> int:
+    if sys.argv[1:2] == [AFRESH]:
+        work_afresh(*json.loads(sys.argv[2]))
     parser = command_line()
     options = parser.parse_args()
     if not options.report and (options.rerun or not options.paths):
