@@ -157,13 +157,13 @@ $(VISION)/.base: requirements/vision.txt requirements/build.txt | $(VISION)/bin/
 	touch $@
 
 $(VENV)/.built $(VISION)/.built: %/.built: %/.base $(PACKAGE)
-	@echo "Building torch_npu into $*; the first time takes a few minutes."
+	@echo "Building torch_npu into $*; the first time takes about 12 minutes on two cores."
 	@rm -f $*/.built-cuda
 	$(call install,$*,$(subst .,,$*))
 	touch $@
 
 $(VISION)/.built-cuda: $(VISION)/.base $(PACKAGE)
-	@echo "Building torch_npu with the CUDA engine into $(VISION); the first time takes a few minutes."
+	@echo "Building torch_npu with the CUDA engine into $(VISION); the first time takes about 12 minutes on two cores."
 	@rm -f $(VISION)/.built
 	$(call install,$(VISION),cuda,--config-settings=cmake.define.NPU_CUDA=ON)
 	touch $@
