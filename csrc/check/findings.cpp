@@ -56,13 +56,7 @@ bool is_allowed(const Log& log, const Rule& rule, const std::string& op) {
 }
 
 Rule assumption_rule(const char* id, const char* remedy) {
-  Rule rule;
-  rule.id = id;
-  rule.kind = Kind::kAssumed;
-  rule.chips.emplace_back("310P");
-  rule.remedy = remedy;
-  rule.source = "The meta engine's policy, in docs/dry-runs.md";
-  return rule;
+  return built_in_rule(Kind::kAssumed, "The meta engine's policy, in docs/dry-runs.md", id, remedy);
 }
 
 }  // namespace

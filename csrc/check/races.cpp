@@ -358,13 +358,7 @@ std::string name_of(c10::Stream stream) {
 }
 
 Rule race_rule(const char* id, const char* remedy) {
-  Rule rule;
-  rule.id = id;
-  rule.kind = Kind::kRace;
-  rule.chips.emplace_back("310P");
-  rule.remedy = remedy;
-  rule.source = "PyTorch's semantics of streams, which Ascend/pytorch follows";
-  return rule;
+  return built_in_rule(Kind::kRace, "PyTorch's semantics of streams, which Ascend/pytorch follows", id, remedy);
 }
 
 }  // namespace

@@ -152,6 +152,16 @@ class FileParser {
 
 std::string_view kind_name(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
 
+Rule built_in_rule(Kind kind, const char* source, const char* id, const char* remedy) {
+  Rule rule;
+  rule.id = id;
+  rule.kind = kind;
+  rule.chips.emplace_back("310P");
+  rule.remedy = remedy;
+  rule.source = source;
+  return rule;
+}
+
 bool covers(std::string_view pattern, std::string_view name, std::string_view overload) {
   if (pattern == "other::*") {
     constexpr std::array kKnown = {"aten::", "npu::", "atb::", "hccl::", "_npu_aten::", "_npu_fused::"};

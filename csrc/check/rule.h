@@ -43,6 +43,9 @@ struct Rule {
   bool has_trigger() const { return !dtypes.empty() || rank_above >= 0 || private_format || on_host; }
 };
 
+// A rule that the runtime reports by itself, on every chip.
+Rule built_in_rule(Kind kind, const char* source, const char* id, const char* remedy);
+
 enum class Match : int8_t { kNone, kWildcard, kName };
 Match match(const Rule& rule, std::string_view name, std::string_view overload);
 
