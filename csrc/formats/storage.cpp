@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/strides.h>
 
 #include "runtime/device.h"
 #include "runtime/engine.h"
@@ -48,6 +49,14 @@ void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to) {
 at::Tensor make_tensor_like(c10::Storage storage, c10::DispatchKey key, const c10::TensorImpl& like) {
   at::Tensor tensor = make_tensor(std::move(storage), key, like.dtype(), like._is_zerotensor());
   copy_geometry(like, *tensor.unsafeGetTensorImpl());
+  return tensor;
+}
+
+at::Tensor make_dense_like(c10::Storage storage, c10::DispatchKey key, const at::Tensor& like) {
+  at::Tensor tensor = make_tensor(std::move(storage), key, like.dtype());
+  const c10::DimVector strides =
+      like.is_non_overlapping_and_dense() ? c10::DimVector(like.strides()) : c10::contiguous_strides(like.sizes());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), strides);
   return tensor;
 }
 

@@ -57,6 +57,9 @@ void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to);
 // A tensor that reads `storage` as `like` reads its own.
 at::Tensor make_tensor_like(c10::Storage storage, c10::DispatchKey key, const c10::TensorImpl& like);
 
+// A tensor of the shape and dtype of `like` that fills `storage`. It keeps strides that have no gaps or overlaps.
+at::Tensor make_dense_like(c10::Storage storage, c10::DispatchKey key, const at::Tensor& like);
+
 // Whether this reference is the only way to reach the tensor or its storage, from C++ or Python.
 inline bool is_unshared(const at::Tensor& tensor) noexcept {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();

@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/full.h>
-#include <c10/util/strides.h>
 
 #include "bridge/bridge.h"
 #include "bridge/engine_memory.h"
@@ -96,12 +95,8 @@ void resize_like(const Tensor& npu, const Tensor& like, bool restrides) {
 
 Tensor new_like(const Tensor& like, c10::DeviceIndex index) {
   const size_t bytes = at::detail::computeStorageNbytesContiguous(like.sizes(), like.itemsize());
-  Tensor result = make_tensor(allocate_storage(index, bytes), c10::DispatchKey::PrivateUse1, like.dtype());
-  const c10::DimVector strides =
-      like.is_non_overlapping_and_dense() ? c10::DimVector(like.strides()) : c10::contiguous_strides(like.sizes());
-  c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-  impl.set_sizes_and_strides(like.sizes(), strides);
-  *find_layout(*result.storage().unsafeGetStorageImpl()) = fresh_layout(impl);
+  Tensor result = make_dense_like(allocate_storage(index, bytes), c10::DispatchKey::PrivateUse1, like);
+  *find_layout(*result.storage().unsafeGetStorageImpl()) = fresh_layout(*result.unsafeGetTensorImpl());
   return result;
 }
 

@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/DefaultDtype.h>
-#include <c10/util/strides.h>
 
 #include <unordered_map>
 
@@ -208,11 +207,7 @@ void resize(const Tensor& alias, const Tensor& like, bool restrides) {
 // A meta kernel that is a decomposition may return a view of something larger, where the real one fills a new tensor.
 Tensor allocate_like(const Tensor& like) {
   const size_t bytes = at::detail::computeStorageNbytesContiguous(like.sizes(), like.itemsize());
-  Tensor result = make_tensor(meta_storage(bytes, workspace(bytes)), kMeta, like.dtype());
-  const c10::DimVector strides =
-      like.is_non_overlapping_and_dense() ? c10::DimVector(like.strides()) : c10::contiguous_strides(like.sizes());
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), strides);
-  return result;
+  return make_dense_like(meta_storage(bytes, workspace(bytes)), kMeta, like);
 }
 
 }  // namespace
