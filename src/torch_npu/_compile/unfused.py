@@ -26,7 +26,8 @@ def uses_streams(graph: fx.GraphModule) -> bool:
 def _checkpoint(region: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Dynamo's operator leaves the generators to AOTAutograd, so by itself it would recompute with new numbers."""
     context = region.meta.get("_checkpoint_context_fn", noop_context_fn)
-    return checkpoint(region, *args, **kwargs | {"use_reentrant": False, "context_fn": context})
+    kwargs.update(use_reentrant=False, context_fn=context)
+    return checkpoint(region, *args, **kwargs)
 
 
 def _step(node: fx.Node, function: Function) -> Function:
