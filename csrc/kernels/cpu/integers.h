@@ -56,7 +56,10 @@ NPU_INLINE Bytes round_to_bytes(Vec v, float low, float high) {
   v = v == v ? v : Vec{};  // NOLINT(misc-redundant-expression)
   // Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits.
   const Bits bits = bit_cast<Bits>(at_most(at_least(v, low), high) + 0x1.8p23F);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC would narrow the lanes one by one.
+#ifdef __AVX512F__
+  return bit_cast<Bytes>(_mm512_maskz_cvtepi32_epi8(0xffff, bit_cast<__m512i>(bits)));
+#elif defined(__AVX2__)
   const __m256i halves = _mm256_shuffle_epi8(bit_cast<__m256i>(bits), _mm256_set1_epi32(0x0c080400));
   const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
   return bit_cast<Bytes>(_mm_cvtsi128_si64(joined));
@@ -69,9 +72,12 @@ NPU_INLINE void store_int8(int8_t* to, Bytes v, int64_t count) { std::memcpy(to,
 
 // `count` is even.
 NPU_INLINE void store_int4(int8_t* to, Bytes v, int64_t count) {
-  for (int64_t i = 0; i < count / 2; ++i) {
-    to[i] = static_cast<int8_t>(static_cast<uint8_t>(v[2 * i]) % 16 + static_cast<uint8_t>(v[2 * i + 1]) * 16);
-  }
+  // Padded to 16 bytes, so that one form serves every instruction set.
+  using Pairs = uint16_t __attribute__((vector_size(16)));
+  using Packed = uint8_t __attribute__((vector_size(8)));
+  const auto pairs = load_bytes<Pairs>(&v, sizeof(v));
+  const Packed packed = __builtin_convertvector((pairs & 0x0fU) | (pairs >> 4U & 0xf0U), Packed);
+  std::memcpy(to, &packed, count / 2);
 }
 
 }  // namespace
