@@ -58,7 +58,7 @@ def _stock_top_p(logits: torch.Tensor) -> torch.Tensor:
 
 def _sampling(with_k: bool) -> Workload:
     logits = torch.randn(SAMPLING_SHAPE) * 4
-    ours, p, k = on_npu(logits, torch.full(SAMPLING_SHAPE[:1], TOP_P), torch.full(SAMPLING_SHAPE[:1], TOP_K))
+    ours, p, k = on_npu(logits, torch.full(SAMPLING_SHAPE[:1], TOP_P), torch.full(SAMPLING_SHAPE[:1], TOP_K).int())
     return Workload(
         ours=partial(torch_npu.npu_top_k_top_p, ours, p, k if with_k else None),
         peers={Peer.EAGER: [partial(_stock_top_k_top_p if with_k else _stock_top_p, logits)]},
