@@ -16,10 +16,15 @@ function(add_kernel_variant isa)
   if(NPU_SANITIZE STREQUAL "kernels" AND NOT isa STREQUAL native_isa)
     set(sanitizers "")
   endif()
+  # At -O3, GCC 12's AddressSanitizer takes the initialisation of a local in an unrolled loop for a use after scope.
+  if(sanitizers)
+    set(optimization ${sanitizers})
+  else()
+    set(optimization -O3)
+  endif()
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_compile_definitions(kernels_${isa} PRIVATE NPU_ISA=k${isa})
-  target_compile_options(kernels_${isa} PRIVATE
-    -O3 ${sanitizers} -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(kernels_${isa} PRIVATE ${optimization} -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(_C PRIVATE kernels_${isa})
 endfunction()
 

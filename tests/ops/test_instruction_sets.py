@@ -45,5 +45,6 @@ def test_capability_tolerates_case_and_spaces():
 
 @pytest.mark.parametrize("variant", [variant for variant in RUNNABLE if variant != ACTIVE])
 def test_operators_pass_in_variant(variant):
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    # Capturing file descriptors would lose a sanitizer's report.
+    options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
     assert selected_variant(CAPABILITIES[variant], RUN_TESTS, *options, *OPERATOR_TESTS) == variant
